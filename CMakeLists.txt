@@ -1,0 +1,66 @@
+# Builds the package fastdeploy_native: one library of ops and kernels, and a module for each
+# binding. The build folder has the installed layout, so it can go on PYTHONPATH as it is.
+cmake_minimum_required(VERSION 3.26)
+project(fastdeploy_ops LANGUAGES CXX)
+
+include(cmake/options.cmake)
+include(cmake/cuda.cmake)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+  OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fastdeploy_native)
+set(CMAKE_INSTALL_RPATH $ORIGIN)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+include_directories(csrc)
+
+# A file's name says how it is compiled, so a new op needs no line here.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/ops/*/*.cc)
+list(FILTER host_sources EXCLUDE REGEX "_(cpu|simd)\\.cc$")
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ops/*/*_cpu.cc)
+file(GLOB simd_sources CONFIGURE_DEPENDS csrc/ops/*/*_simd.cc)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
+
+add_library(cpu_kernels OBJECT ${cpu_sources} ${simd_sources})
+target_compile_definitions(cpu_kernels PRIVATE FD_ISA=kPortable)
+set(cpu_objects $<TARGET_OBJECTS:cpu_kernels>)
+
+# Of an inline function's copies the linker keeps the first, so objects go in rising order of
+# instruction set, after all portable code.
+function(add_isa name enumerator)
+  add_library(${name}_kernels OBJECT ${simd_sources})
+  string(TOUPPER ${name} macro)
+  target_compile_definitions(${name}_kernels PRIVATE FD_ISA=${enumerator} FD_${macro}=1)
+  target_compile_options(${name}_kernels PRIVATE -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt ${ARGN})
+  set(cpu_objects ${cpu_objects} $<TARGET_OBJECTS:${name}_kernels> PARENT_SCOPE)
+endfunction()
+if(simd_sources AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_isa(avx2 kAvx2)
+  add_isa(avx512 kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+add_library(fastdeploy_kernels SHARED ${host_sources})
+target_compile_definitions(fastdeploy_kernels PRIVATE FD_WITH_CUDA=$<BOOL:${with_cuda}>)
+target_link_libraries(fastdeploy_kernels PRIVATE ${cpu_objects} Threads::Threads)
+target_sources(fastdeploy_kernels PRIVATE "$<IF:$<BOOL:${with_cuda}>,${cuda_sources},csrc/cuda/absent.cc>")
+target_link_options(fastdeploy_kernels PRIVATE LINKER:-Bsymbolic-functions)
+
+add_library(dlpack_binding OBJECT csrc/bindings/dlpack.cc)
+target_link_libraries(dlpack_binding PUBLIC pybind11::module)
+set_target_properties(dlpack_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+pybind11_add_module(dlpack NO_EXTRAS csrc/bindings/dlpack_module.cc)
+target_link_libraries(dlpack PRIVATE dlpack_binding fastdeploy_kernels)
+install(TARGETS fastdeploy_kernels dlpack DESTINATION fastdeploy_native)
+
+include(cmake/paddle.cmake)
+
+configure_file(cmake/native_init.py.in fastdeploy_native/__init__.py @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/fastdeploy_native/__init__.py DESTINATION fastdeploy_native)
+
+if(FASTDEPLOY_EMULATOR)
+  add_subdirectory(tests/emulator)
+endif()

@@ -1,0 +1,62 @@
+// Ops on Paddle's eager tensors. This skips the custom-op machinery, which triples the cost of a
+// small call, holds the interpreter, and copies strided inputs, losing writes made in place.
+#include "bindings/paddle_tensor.h"
+#include "bindings/python.h"
+#include "paddle/utils/pybind.h"
+
+namespace fd {
+namespace {
+
+class EagerHost final : public PaddleHost<PythonHost> {
+ public:
+  py::list call(std::string_view name, const py::tuple& values) {
+    PythonHost::call(name, values);
+    for (const paddle::Tensor& output : new_outputs_) {
+      outputs_.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
+    }
+    return outputs_;
+  }
+
+ private:
+  bool read_tensor(py::handle value, Arg& arg) override {
+    if (!paddle::pybind::PyCheckTensor(value.ptr())) return false;
+    paddle::Tensor& source = reinterpret_cast<paddle::pybind::TensorObject*>(value.ptr())->tensor;
+    read(source, arg);
+    // Autograd must learn that a value it saved is about to change.
+    if (arg.parameter->is_written) source.bump_inplace_version();
+    return true;
+  }
+};
+
+// Splits an op's values into its custom op's inputs and attributes, in Paddle's order.
+py::tuple split(std::string_view name, const py::tuple& values, const py::object& tensor_types) {
+  py::list inputs, attributes;
+  try {
+    const Op& op = find_op(name);
+    for (size_t i = 0; i < op.parameters.size(); ++i) {
+      const Parameter& parameter = op.parameters[i];
+      Arg arg{.parameter = &parameter};
+      arg.is_tensor = parameter.takes_tensor && py::isinstance(values[i], tensor_types);
+      if (!arg.is_tensor) PythonHost::read_scalar(values[i], arg);
+      if (parameter.takes_tensor) inputs.append(arg.is_tensor ? values[i] : py::object(py::none()));
+      if (parameter.scalar == Parameter::Scalar::kReal) attributes.append(arg.real);
+      if (parameter.scalar == Parameter::Scalar::kInteger) attributes.append(arg.integer);
+      if (parameter.scalar == Parameter::Scalar::kBool) attributes.append(arg.integer != 0);
+    }
+    return py::make_tuple(inputs, attributes, op.outputs.size());
+  } catch (const Error& error) {
+    PythonHost::raise(Error(error.kind, std::string(name) + ": " + error.what()));
+  }
+}
+
+}  // namespace
+}  // namespace fd
+
+PYBIND11_MODULE(paddle_ops, module) {
+  fd::define_custom_ops();
+  module.attr("CUSTOM_OP_PREFIX") = fd::kCustomOpPrefix;
+  module.def("call", [](std::string_view op, const pybind11::tuple& values) {
+    return fd::EagerHost().call(op, values);
+  });
+  module.def("split", fd::split);
+}

@@ -1,0 +1,68 @@
+// What code shared by the host compiler and nvcc needs from either.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define FD_SHARED __host__ __device__ __forceinline__
+#else
+#define FD_SHARED __attribute__((always_inline)) inline
+#endif
+
+namespace fd {
+
+template <class To, class From>
+FD_SHARED To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// These take vectors of lanes as well as numbers.
+template <class T>
+FD_SHARED constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FD_SHARED constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+FD_SHARED constexpr T ceil_div(T a, decltype(a) b) {
+  return (a + b - 1) / b;
+}
+
+// Whether 0 <= index < size.
+FD_SHARED constexpr bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
+
+FD_SHARED int count_bits(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
+// The position of the lowest set bit; `bits` is not 0.
+FD_SHARED int lowest_bit(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffsll(static_cast<long long>(bits)) - 1;
+#else
+  return __builtin_ctzll(bits);
+#endif
+}
+
+// The number of bits needed to write `value`.
+FD_SHARED int bit_width(uint64_t value) {
+#ifdef __CUDA_ARCH__
+  return 64 - __clzll(static_cast<long long>(value));
+#else
+  return value == 0 ? 0 : 64 - __builtin_clzll(value);
+#endif
+}
+
+}  // namespace fd

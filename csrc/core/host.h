@@ -1,0 +1,26 @@
+// What an op needs from the framework that called it.
+#pragma once
+
+#include "core/tensor.h"
+
+namespace fd {
+
+class Host {
+ public:
+  // A new contiguous tensor on the op's device, returned to the caller as the next output.
+  virtual Tensor allocate_output(DType dtype, const Shape& shape) = 0;
+  // Device memory that stays valid for the work that this call puts on the stream.
+  virtual void* allocate_scratch(int64_t bytes) = 0;
+  // The framework's current CUDA stream.
+  virtual void* stream() = 0;
+  // A draw from the framework's generator.
+  virtual int64_t random_seed() = 0;
+  // Bracket a long CPU kernel, which calls none of the above.
+  virtual void release_interpreter() {}
+  virtual void acquire_interpreter() {}
+
+ protected:
+  ~Host() = default;
+};
+
+}  // namespace fd

@@ -1,0 +1,66 @@
+#include "core/op.h"
+
+#include "core/call.h"
+#include "core/overlap.h"
+
+namespace fd {
+namespace {
+
+std::vector<Op>& table() {
+  static std::vector<Op> ops;
+  return ops;
+}
+
+std::string describe(Device device) {
+  return device.is_cpu() ? "the CPU" : "GPU " + std::to_string(device.gpu);
+}
+
+void check_placement(const Arg& arg, const Arg& first) {
+  if (arg.device != first.device && !(arg.parameter->may_be_on_cpu && arg.device.is_cpu())) {
+    arg.reject("must be on ", describe(first.device), " with ", first.name(), ", got ",
+               describe(arg.device));
+  }
+  if (arg.numel() > 0 && reinterpret_cast<uintptr_t>(arg.data) % size_of(arg.dtype) != 0) {
+    arg.reject("must be aligned to the size of its elements");
+  }
+}
+
+// Kernels work on rows in parallel, so a write that another index can see would be a race.
+void check_exclusive(const Arg& written, Args args) {
+  if (overlaps_itself(written)) written.reject("is written in place, but its elements overlap");
+  for (const Arg& other : args) {
+    if (&other != &written && other.is_tensor && may_overlap(written, other)) {
+      written.reject("is written in place, but shares memory with ", other.name());
+    }
+  }
+}
+
+}  // namespace
+
+RegisterOp::RegisterOp(Op op) { table().push_back(std::move(op)); }
+
+const std::vector<Op>& all_ops() { return table(); }
+
+const Op& find_op(std::string_view name) {
+  for (const Op& op : table()) {
+    if (name == op.name) return op;
+  }
+  fail(ErrorKind::kRuntime, "the compiled kernels have no op ", name,
+       ": they are older than the Python code. Reinstall fastdeploy-ops");
+}
+
+void run_op(const Op& op, Args args, Host& host) {
+  try {
+    for (const Arg& arg : args) {
+      if (!arg.is_tensor) continue;
+      check_placement(arg, args[0]);
+      if (arg.parameter->is_written) check_exclusive(arg, args);
+    }
+    Call call(op, args, host);
+    op.run(call);
+  } catch (const Error& error) {
+    fail(error.kind, op.name, ": ", error.what());
+  }
+}
+
+}  // namespace fd

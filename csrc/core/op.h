@@ -1,0 +1,55 @@
+// The table of ops. The bindings know nothing about an op but what stands here.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/arg.h"
+#include "core/host.h"
+
+namespace fd {
+
+class Call;
+
+struct OutputSpec {
+  DType dtype;
+  Shape shape;
+};
+
+using OutputSpecs = std::vector<OutputSpec>;
+
+// An op's arguments, in the order of its parameters.
+struct Args : std::span<const Arg> {
+  using span::span;
+
+  // For structured bindings: `const auto& [ids, weight] = args.first_of<2>();`
+  template <size_t kCount>
+  const Arg (&first_of() const)[kCount] {
+    return *reinterpret_cast<const Arg(*)[kCount]>(data());
+  }
+};
+
+struct Op {
+  // The name, and the names and order of parameters and outputs, are stored in exported programs.
+  const char* name;
+  std::vector<Parameter> parameters;  // the first is a tensor, and sets the device
+  std::vector<const char*> outputs = {};
+  // The outputs' dtypes and shapes. It also runs while a program is traced, where there is no
+  // data, sizes may be kUnknown, and nothing has been checked.
+  OutputSpecs (*infer)(Args) = nullptr;
+  // Checks the arguments, takes the outputs, and launches.
+  void (*run)(Call&);
+};
+
+// A static one of these adds an op to the table.
+struct RegisterOp {
+  RegisterOp(Op op);
+};
+
+const std::vector<Op>& all_ops();
+const Op& find_op(std::string_view name);
+
+// Runs `op`. An Error that leaves here names the op.
+void run_op(const Op& op, Args args, Host& host);
+
+}  // namespace fd

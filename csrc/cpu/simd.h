@@ -1,0 +1,140 @@
+// Vectors of 32-bit lanes, for files named *_simd.cc. The build compiles each of those once per
+// instruction set, so everything here and in them lives in an unnamed namespace.
+//
+// The types are the compiler's own: arithmetic, comparisons and `?:` work lane by lane, and a
+// number on either side is broadcast.
+#pragma once
+
+#include "core/dtype.h"
+#include "cpu/runtime.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace fd {
+namespace {
+
+inline constexpr Isa kIsa = Isa::FD_ISA;
+inline constexpr int kLanes = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// One bit for each lane, the first lane lowest.
+using LaneBits = uint32_t;
+
+// Subtracting zero keeps -0, and compiles to a plain broadcast.
+FD_SHARED Floats splat(float x) { return x - Floats{}; }
+
+FD_SHARED Ints lane_index() {
+  Ints index;
+  for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+  return index;
+}
+
+// Loads and stores need no alignment.
+template <class Lanes>
+FD_SHARED Lanes load_lanes(const void* from) {
+  Lanes lanes;
+  memcpy(&lanes, from, sizeof(lanes));
+  return lanes;
+}
+
+template <class Lanes>
+FD_SHARED void store_lanes(void* to, Lanes lanes) {
+  memcpy(to, &lanes, sizeof(lanes));
+}
+
+FD_SHARED Floats load_floats(const float* from) { return load_lanes<Floats>(from); }
+
+FD_SHARED Floats load_floats(const BFloat16* from) {
+#if FD_AVX512
+  return Floats(Words(_mm512_cvtepu16_epi32(load_lanes<__m256i>(from))) << 16);
+#elif FD_AVX2
+  return Floats(Words(_mm256_cvtepu16_epi32(load_lanes<__m128i>(from))) << 16);
+#else
+  return Floats(__builtin_convertvector(load_lanes<HalfWords>(from), Words) << 16);
+#endif
+}
+
+FD_SHARED Floats load_floats(const Float16* from) {
+#if FD_AVX512
+  return _mm512_cvtph_ps(load_lanes<__m256i>(from));
+#elif FD_AVX2
+  return _mm256_cvtph_ps(load_lanes<__m128i>(from));
+#else
+  return Floats{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+#endif
+}
+
+// a * b + c, fused where the CPU can. The last bit differs between instruction sets.
+FD_SHARED Floats multiply_add(Floats a, Floats b, Floats c) {
+#if FD_AVX512
+  return _mm512_fmadd_ps(a, b, c);
+#elif FD_AVX2
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The greater of each pair, or `b` where either is NaN.
+FD_SHARED Floats max_lanes(Floats a, Floats b) {
+#if FD_AVX512
+  return _mm512_max_ps(a, b);
+#elif FD_AVX2
+  return _mm256_max_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_max_ps(a, b);
+#else
+  return greater(a, b);
+#endif
+}
+
+// The lanes in which a >= b.
+FD_SHARED LaneBits lanes_at_least(Floats a, Floats b) {
+#if FD_AVX512
+  return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+#elif FD_AVX2
+  return _mm256_movemask_ps(Floats(a >= b));
+#elif defined(__x86_64__)
+  return _mm_movemask_ps(Floats(a >= b));
+#else
+  const Ints bits = (a >= b) & (1 << lane_index());
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+// `a` in the chosen lanes and `b` in the rest. Bits past the last lane are ignored.
+FD_SHARED Floats choose(LaneBits chosen, Floats a, Floats b) {
+#if FD_AVX512
+  return _mm512_mask_blend_ps(chosen, b, a);
+#else
+  const Words lane_bit = Words(1 << lane_index());
+  return (chosen & lane_bit) == lane_bit ? a : b;
+#endif
+}
+
+template <class Lanes, class Combine>
+FD_SHARED auto reduce_lanes(Lanes lanes, Combine combine) {
+#pragma GCC unroll 4
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    lanes = combine(lanes, __builtin_shuffle(lanes, lane_index() ^ distance));
+  }
+  return lanes[0];
+}
+
+template <class Lanes>
+FD_SHARED auto sum_of(Lanes lanes) {
+  return reduce_lanes(lanes, [](Lanes a, Lanes b) { return a + b; });
+}
+
+FD_SHARED float max_of(Floats lanes) {
+  return reduce_lanes(lanes, [](Floats a, Floats b) { return max_lanes(a, b); });
+}
+
+}  // namespace
+}  // namespace fd

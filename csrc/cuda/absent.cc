@@ -1,0 +1,17 @@
+// Takes the place of runtime.cu in a build without nvcc. No Gpu can be made there.
+#include "core/error.h"
+#include "cuda/runtime.h"
+
+namespace fd {
+
+Gpu::Gpu(int ordinal, Host& host) : host_(host), ordinal_(ordinal) {
+  fail(ErrorKind::kRuntime, "the tensors are on a GPU, but fastdeploy-ops was built without CUDA. ",
+       "Put nvcc on PATH, and in the source folder run: FASTDEPLOY_CUDA=ON pip install ",
+       "--force-reinstall --no-deps .");
+}
+
+Gpu::~Gpu() = default;
+bool Gpu::is_capturing() const { __builtin_trap(); }
+void Gpu::copy_to_host(void*, const void*, int64_t) const { __builtin_trap(); }
+
+}  // namespace fd

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "core/row_copy.h"
+#include "cuda/runtime.h"
+
+namespace fd {
+
+// Which packed row each output row of rebuild_padding comes from.
+struct RebuildIndex {
+  static constexpr int64_t kIdle = INT64_MIN, kNoSequence = INT64_MAX;
+
+  Vector<const int32_t> cu_seqlens, this_time, decoder, encoder;
+  Vector<const int32_t> offsets;
+  bool has_offsets;
+  int64_t max_input_length;
+
+  FD_SHARED int64_t batch() const { return cu_seqlens.size - 1; }
+
+  // The prompt tokens before the last, which get no output row.
+  FD_SHARED int64_t skipped(int64_t sequence) const { return greater(encoder[sequence], 1) - 1; }
+
+  FD_SHARED int64_t first_kept(int64_t sequence) const {
+    if (this_time[sequence] == 0 || (encoder[sequence] == 0 && decoder[sequence] == 0)) return kIdle;
+    return cu_seqlens[sequence] + skipped(sequence);
+  }
+
+  FD_SHARED int64_t source(int64_t row) const {
+    if (!has_offsets) return first_kept(row);
+    const int64_t padded = row + offsets[row];
+    if (padded < 0 || padded / max_input_length >= batch()) return kNoSequence;
+    const int64_t first = first_kept(padded / max_input_length);
+    return first == kIdle ? kIdle : first + padded % max_input_length;
+  }
+
+  // The row before the kept one, for a prefill that has one.
+  FD_SHARED int64_t first_token_source(int64_t sequence) const {
+    return encoder[sequence] > 1 && this_time[sequence] != 0 ? first_kept(sequence) - 1 : kIdle;
+  }
+};
+
+struct RebuildParams {
+  RebuildIndex index;
+  AnyMatrix packed;
+  AnyMatrix first_token_out;  // a row a sequence, or none
+  AnyMatrix out;
+
+  FD_SHARED int64_t num_copies() const { return out.rows + first_token_out.rows; }
+  FD_SHARED int64_t row_bytes() const { return packed.cols * size_of(packed.dtype); }
+
+  FD_SHARED RowCopy copy(int64_t i) const {
+    if (i < out.rows) return {row_or_nothing(packed, index.source(i)), out[i]};
+    const AnyVector from = row_or_nothing(packed, index.first_token_source(i - out.rows));
+    return {from, from.data ? first_token_out[i - out.rows] : AnyVector{}};
+  }
+};
+
+void run_cpu(const RebuildParams& params);
+void run_cuda(const RebuildParams& params, Gpu& gpu);
+
+}  // namespace fd

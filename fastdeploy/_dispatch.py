@@ -1,0 +1,51 @@
+"""Sends a call to the binding for its tensors' framework."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from fastdeploy._frameworks import FRAMEWORKS
+from fastdeploy._native import build, dlpack
+
+# A paddle.Tensor, or a NumPy, PyTorch or CuPy array. An op returns the kind that it was given.
+Tensor: TypeAlias = Any
+
+Binding: TypeAlias = Callable[[str, tuple[Any, ...]], list[Tensor]]
+
+bindings: dict[type, Binding] = {}
+
+
+def call(op: str, *values: Any) -> list[Tensor]:
+    """Runs a compiled op on one value for each of its parameters, and returns its outputs."""
+    binding = bindings.get(type(values[0])) or _find_binding(op, type(values[0]))
+    return binding(op, values)
+
+
+def _find_binding(op: str, tensor_type: type) -> Binding:
+    for base in tensor_type.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package == "paddle":
+            return bindings.setdefault(tensor_type, _paddle_binding())
+        if package in FRAMEWORKS and base is (framework := FRAMEWORKS[package]()).array_type:
+            return bindings.setdefault(tensor_type, dlpack.Binding(framework).call)
+    raise TypeError(
+        f"{op}: the first argument must be a Paddle, NumPy, PyTorch or CuPy tensor, "
+        f"got {tensor_type.__name__}"
+    )
+
+
+def _paddle_binding() -> Binding:
+    import paddle
+
+    from fastdeploy import _paddle
+
+    # to_static rewrites the source of every function that it reaches, and must stop here.
+    paddle.jit.not_to_static(call)
+    return _paddle.call
+
+
+# An exported program needs the custom ops before any wrapper is called.
+if build.PADDLE and importlib.util.find_spec("paddle"):
+    _paddle_binding()

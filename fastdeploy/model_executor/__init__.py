@@ -1,0 +1,1 @@
+"""FastDeploy's import path for the ops."""

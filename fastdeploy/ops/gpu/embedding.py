@@ -1,0 +1,20 @@
+"""Embedding lookup."""
+
+from __future__ import annotations
+
+from fastdeploy._dispatch import Tensor, call
+
+
+def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tensor:
+    """Looks up ids in a table, or in one shard of it.
+
+    Args:
+        ids: int32 or int64, of up to 7 dimensions.
+        weight: [rows, D] in float32, float16 or bfloat16.
+        vocab_start: The id of the first row of `weight`.
+
+    Returns:
+        `ids.shape + [D]`. An id that `weight` does not hold, a negative one too, gives a zero row,
+        so the results of a table's shards sum to the whole.
+    """
+    return call("embedding_gather", ids, weight, vocab_start)[0]

@@ -1,0 +1,117 @@
+"""Between padded rows and packed tokens.
+
+B is the batch, L the padded width, T the number of packed tokens. Lengths and offsets are int32,
+[n] or [n, 1], and may have more than B rows.
+"""
+
+from __future__ import annotations
+
+from fastdeploy._dispatch import Tensor, call
+from fastdeploy.ops.gpu._drop_in import drop_in
+
+
+@drop_in
+def rebuild_padding(
+    tmp_out: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_len_this_time: Tensor,
+    seq_lens_decoder: Tensor,
+    seq_lens_encoder: Tensor,
+    output_padding_offset: Tensor | None,
+    first_token_out: Tensor | int | None = None,
+    max_input_length: int | None = None,
+    enable_logprob: bool | None = None,
+    *,
+    num_tokens: int | None = None,
+) -> Tensor:
+    """Picks from packed hidden states the rows that the head needs.
+
+    An idle sequence, with no tokens this time or with encoder and decoder lengths of 0, gives zeros.
+
+    Args:
+        tmp_out: [T, D] in float32, float16 or bfloat16.
+        cu_seqlens_q: [B + 1], where each sequence starts in `tmp_out`.
+        seq_len_this_time: Each sequence's tokens in this step.
+        seq_lens_decoder: The tokens that it had before.
+        seq_lens_encoder: Its prompt length during prefill, else 0.
+        output_padding_offset: For a speculative step, from `speculate_get_output_padding_offset`.
+        first_token_out: [B, D], written in place given offsets and `enable_logprob`: a prefill of
+            two tokens or more gets the row before its last. In FastDeploy's 7-argument form this
+            place holds `max_input_length`, and that works too.
+        max_input_length: L.
+        enable_logprob: Whether to write `first_token_out`.
+        num_tokens: With offsets, the number of output rows. Giving it avoids a sync on a GPU.
+
+    Returns:
+        Without offsets [B, D]: each prefill's last row and each decode's first. With offsets, one
+        row for each prefill and for each decode token.
+    """
+    if enable_logprob is None and max_input_length is None:
+        first_token_out, max_input_length = None, first_token_out
+    return call(
+        "rebuild_padding",
+        tmp_out,
+        cu_seqlens_q,
+        seq_len_this_time,
+        seq_lens_decoder,
+        seq_lens_encoder,
+        output_padding_offset,
+        first_token_out,
+        max_input_length,
+        enable_logprob or False,
+        num_tokens,
+    )[0]
+
+
+@drop_in
+def get_padding_offset(
+    input_ids: Tensor,
+    cum_offsets: Tensor,
+    token_num: Tensor,
+    seq_lens_this_time: Tensor,
+    *,
+    num_tokens: int | None = None,
+) -> list[Tensor]:
+    """Packs the first `seq_lens_this_time[b]` ids of each row end to end.
+
+    Args:
+        input_ids: int64 [B, L].
+        cum_offsets: The inclusive running sum of `L - seq_lens_this_time`. It sets the boundaries.
+        token_num: One integer, T. It may be on the CPU.
+        seq_lens_this_time: [B].
+        num_tokens: T again, in place of reading `token_num`. Giving it avoids a sync on a GPU.
+
+    Returns:
+        The packed ids, int64 [T]; each one's row, int32 [T]; and the boundaries `cu_seqlens_q` and
+        `cu_seqlens_k`, equal, int32 [B + 1]. Slots that no row fills hold 0.
+    """
+    return call(
+        "get_padding_offset", input_ids, cum_offsets, token_num, seq_lens_this_time, num_tokens
+    )
+
+
+@drop_in
+def speculate_get_padding_offset(
+    input_ids: Tensor,
+    draft_tokens: Tensor,
+    cum_offsets: Tensor,
+    token_num: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    *,
+    num_tokens: int | None = None,
+) -> list[Tensor]:
+    """`get_padding_offset`, with rows that are not in prefill read from `draft_tokens`.
+
+    `draft_tokens` is int64 [B, K], and columns past K read as 0.
+    """
+    return call(
+        "speculate_get_padding_offset",
+        input_ids,
+        draft_tokens,
+        cum_offsets,
+        token_num,
+        seq_lens_this_time,
+        seq_lens_encoder,
+        num_tokens,
+    )

@@ -1,0 +1,55 @@
+// An op with a choice of planted faults, to show that the emulator catches each.
+#include "core/call.h"
+#include "cuda/launch.cuh"
+
+namespace fd {
+namespace {
+
+constexpr int kThreads = 128;
+
+enum class Fault {
+  kNothing,
+  kMissingBarrier,
+  kMisalignedLoad,
+  kStrayWrite,
+  kSkippedBarrier,
+  kMissingWrite,
+  kHugeBlock,
+  kHostRead,
+};
+
+struct ReverseParams {
+  const int32_t* in;
+  int32_t* out;
+  Fault fault;
+};
+
+__global__ void reverse_kernel(FD_PARAMS ReverseParams params) {
+  auto& staged = shared<int32_t[kThreads]>();
+  const int i = threadIdx.x;
+  const int32_t* quad = params.in + i / 4 * 4 + (params.fault == Fault::kMisalignedLoad && i == 0);
+  const uint4 words = load(reinterpret_cast<const uint4*>(quad));
+  staged[i] = i % 4 == 0 ? words.x : i % 4 == 1 ? words.y : i % 4 == 2 ? words.z : words.w;
+
+  if (params.fault == Fault::kSkippedBarrier && i == 0) return;
+  if (params.fault != Fault::kMissingBarrier) __syncthreads();
+  if (params.fault == Fault::kMissingWrite && i == 0) return;
+  store(params.out + i + (params.fault == Fault::kStrayWrite), staged[kThreads - 1 - i]);
+}
+
+void run(Call& call) {
+  const auto& [values, fault] = call.args.first_of<2>();
+  const auto in = values.vector<const int32_t>(kThreads);
+  const ReverseParams params{in.data, call.output().vector<int32_t>().data, Fault(fault.integer)};
+  if (params.fault == Fault::kHostRead) in[0];
+  launch(reverse_kernel, {1, params.fault == Fault::kHugeBlock ? 2048 : kThreads}, call.gpu(), params);
+}
+
+const RegisterOp op({.name = "faulty_reverse",
+                     .parameters = {tensor("values"), integer("fault")},
+                     .outputs = {"out"},
+                     .infer = [](Args) -> OutputSpecs { return {{DType::kInt32, {kThreads}}}; },
+                     .run = run});
+
+}  // namespace
+}  // namespace fd

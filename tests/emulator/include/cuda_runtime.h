@@ -1,0 +1,147 @@
+// Stands in for CUDA's header: the part of the language and runtime that the product uses.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "emulator.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+
+inline const emulator::Index &threadIdx = emulator::thread_idx, &blockIdx = emulator::block_idx,
+                             &blockDim = emulator::block_dim, &gridDim = emulator::grid_dim;
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(false, line); }
+
+inline int __syncthreads_count(bool vote, int line = __builtin_LINE()) {
+  return emulator::block_barrier(vote, line);
+}
+
+inline int __syncthreads_or(bool vote, int line = __builtin_LINE()) {
+  return __syncthreads_count(vote, line) > 0;
+}
+
+inline const uint64_t* exchange_among(unsigned lanes, uint64_t value) {
+  if (lanes != 0xffffffff) emulator::trap("only whole warps are emulated");
+  return emulator::warp_exchange(value);
+}
+
+inline void __syncwarp(unsigned lanes = 0xffffffff) { exchange_among(lanes, 0); }
+
+inline uint32_t __shfl_sync(unsigned lanes, uint32_t value, int source) {
+  return static_cast<uint32_t>(exchange_among(lanes, value)[source & 31]);
+}
+
+inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+  const uint64_t* votes = exchange_among(lanes, vote);
+  unsigned ballot = 0;
+  for (int lane = 0; lane < 32; ++lane) ballot |= static_cast<unsigned>(votes[lane]) << lane;
+  return ballot;
+}
+
+#define EMULATED_ATOMIC(name, result)                  \
+  template <class T>                                   \
+  T name(T* address, std::type_identity_t<T> value) {  \
+    emulator::maybe_yield();                           \
+    const T old = *address;                            \
+    *address = result;                                 \
+    return old;                                        \
+  }
+EMULATED_ATOMIC(atomicAdd, old + value)
+EMULATED_ATOMIC(atomicOr, old | value)
+EMULATED_ATOMIC(atomicMin, old < value ? old : value)
+EMULATED_ATOMIC(atomicMax, old > value ? old : value)
+
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+using cudaStream_t = struct Stream*;
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+struct cudaFuncAttributes {
+  size_t sharedSizeBytes;
+  int maxDynamicSharedSizeBytes, ptxVersion;
+};
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    dim3 clusterDim;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+namespace emulator {
+cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel);
+cudaError_t allow_dynamic_shared(const void* kernel, int bytes);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
+}  // namespace emulator
+
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
+
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+inline cudaError_t cudaGetDevice(int* ordinal) {
+  *ordinal = 0;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const emulator::Settings& settings = emulator::settings;
+  *value = attribute == cudaDevAttrMultiProcessorCount ? settings.multiprocessors : settings.shared_bytes;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = emulator::settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  ++emulator::counts.syncs;
+  return cudaSuccess;
+}
+
+template <class Params>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {
+  return emulator::get_attributes(attributes, reinterpret_cast<const void*>(kernel));
+}
+
+template <class Params>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {
+  return emulator::allow_dynamic_shared(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class Params>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
+                               const Params& params) {
+  static_assert(sizeof(Params) <= 4096, "the limit on a kernel's parameters");
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(params); });
+}

@@ -1,0 +1,67 @@
+// The DLPack binding over the emulated kernels, and the emulator's own controls.
+#include <pybind11/stl.h>
+
+#include "bindings/dlpack.h"
+#include "bindings/dlpack_abi.h"
+#include "emulator.h"
+
+namespace py = pybind11;
+
+namespace emulator {
+namespace {
+
+struct Memory {
+  explicit Memory(py::ssize_t size) : data(static_cast<uint8_t*>(allocate(size))), size(size) {}
+  Memory(const Memory&) = delete;
+  ~Memory() { release(data); }
+
+  uint8_t* data;
+  py::ssize_t size;
+};
+
+struct Exported {
+  fd::dlpack::Tensor tensor;
+  std::vector<int64_t> sizes, strides;
+};
+
+// A negative `gpu` is the CPU.
+py::capsule to_capsule(uintptr_t address, int dtype, std::vector<int64_t> sizes,
+                       std::vector<int64_t> strides, int gpu) {
+  auto* exported = new Exported{{}, std::move(sizes), std::move(strides)};
+  exported->tensor = {.data = reinterpret_cast<char*>(address),
+                      .device_type = gpu < 0 ? fd::dlpack::kCpu : fd::dlpack::kCuda,
+                      .device_id = gpu,
+                      .rank = static_cast<int32_t>(exported->sizes.size()),
+                      .element = fd::dlpack::kElementTypes[dtype],
+                      .sizes = exported->sizes.data(),
+                      .strides = exported->strides.data()};
+  return py::capsule(exported, fd::dlpack::kCapsuleName,
+                     +[](void* pointer) { delete static_cast<Exported*>(pointer); });
+}
+
+}  // namespace
+}  // namespace emulator
+
+PYBIND11_MODULE(fastdeploy_emulator, module) {
+  using namespace emulator;
+  fd::bind_dlpack(module);
+  module.def("to_capsule", to_capsule);
+  py::class_<Memory>(module, "Memory", py::buffer_protocol())
+      .def(py::init<py::ssize_t>())
+      .def_buffer([](Memory& memory) { return py::buffer_info(memory.data, memory.size); });
+  py::class_<Settings>(module, "Settings")
+      .def_readwrite("multiprocessors", &Settings::multiprocessors)
+      .def_readwrite("shared_bytes", &Settings::shared_bytes)
+      .def_readwrite("has_clusters", &Settings::has_clusters)
+      .def_readwrite("is_capturing", &Settings::is_capturing)
+      .def_readwrite("seed", &Settings::seed);
+  module.attr("settings") = py::cast(&settings, py::return_value_policy::reference);
+  module.def("take_counts", [] {
+    const Counts taken = std::exchange(counts, {});
+    return std::map<std::string, int64_t>{{"launches", taken.launches},
+                                          {"syncs", taken.syncs},
+                                          {"loaded_bytes", taken.loaded_bytes},
+                                          {"stored_bytes", taken.stored_bytes},
+                                          {"blocks", taken.blocks}};
+  });
+}

@@ -1,0 +1,50 @@
+"""The emulator catches each kind of fault that it claims to."""
+
+import numpy as np
+
+from fastdeploy._dispatch import call
+from tests.parity import OpTest, on_backends
+
+FAULTS = [
+    "nothing",
+    "missing barrier",
+    "misaligned load",
+    "stray write",
+    "skipped barrier",
+    "missing write",
+    "huge block",
+    "host read",
+]
+VALUES = np.arange(128, dtype=np.int32)
+
+
+class EmulatorTest(OpTest):
+    def reverse(self, fault):
+        return self.call(call, "faulty_reverse", VALUES, FAULTS.index(fault))[0].tolist()
+
+    @on_backends("emulator")
+    def test_faults_that_change_the_result(self):
+        for _ in range(20):
+            self.assertEqual(self.reverse("nothing"), VALUES[::-1].tolist())
+            self.assertNotEqual(self.reverse("missing barrier"), VALUES[::-1].tolist())
+        self.assertEqual(self.reverse("missing write")[0], 0x7B7B7B7B)
+
+    @on_backends("emulator")
+    def test_faults_that_stop_the_launch(self):
+        for fault, message in {
+            "misaligned load": "misaligned 16-byte load in thread 0",
+            "stray write": "out-of-bounds 4-byte store in thread 127",
+            "skipped barrier": "never reach a barrier",
+            "huge block": "invalid block size",
+            "host read": "host code touched device memory",
+        }.items():
+            with self.assertRaisesRegex(RuntimeError, message):
+                self.reverse(fault)
+            self.assertEqual(self.reverse("nothing"), VALUES[::-1].tolist())
+
+    @on_backends("emulator")
+    def test_counts(self):
+        with self.backend.emulator.counting() as counts:
+            self.reverse("nothing")
+        expected = {"launches": 1, "syncs": 0, "blocks": 1, "loaded_bytes": 2048, "stored_bytes": 512}
+        self.assertEqual(counts, expected)

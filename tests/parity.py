@@ -1,0 +1,142 @@
+"""The base of the op tests: run a call on a back end, and compare it with its NumPy reference."""
+
+import functools
+import os
+import unittest
+from unittest import mock
+
+import numpy as np
+
+from fastdeploy import reference
+from tests.backends import BFLOAT16, all_backends
+
+FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
+
+
+def i32(values):
+    return np.array(values, np.int32)
+
+
+def i64(values):
+    return np.array(values, np.int64)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def strided(array):
+    """The same values in every second element of a larger buffer, on each axis."""
+    view = np.zeros([2 * size + 1 for size in array.shape], array.dtype)
+    view = view[(slice(1, None, 2),) * array.ndim + (...,)]
+    view[...] = array
+    return view
+
+
+def unaligned(array):
+    """The same values, contiguous, one element past an aligned address."""
+    view = np.zeros(array.size + 1, array.dtype)[1:].reshape(array.shape)
+    view[...] = array
+    return view
+
+
+def reversed_in_memory(array):
+    return np.flip(np.flip(array).copy()) if array.ndim else array
+
+
+LAYOUTS = [np.asarray, strided, unaligned, reversed_in_memory]
+
+
+class OnCpu:
+    """Marks an argument that stays on the CPU whatever the back end."""
+
+    def __init__(self, array):
+        self.array = array
+
+
+def on_backends(*prefixes):
+    """Runs a test once for each back end, or for those whose names start with one of `prefixes`."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(self):
+            names = [name for name in all_backends() if name.startswith(prefixes or "")]
+            if not names:
+                self.skipTest(f"needs one of {prefixes}")
+            for name in names:
+                self.backend = all_backends()[name]
+                self.rng = np.random.default_rng(0)
+                with self.subTest(backend=name), self.backend.active():
+                    test(self)
+
+        return run
+
+    return decorate
+
+
+def _host(value):
+    return value.array if isinstance(value, OnCpu) else value
+
+
+class OpTest(unittest.TestCase):
+    def put(self, value):
+        if isinstance(value, OnCpu):
+            return self.backend.put(value.array, on_cpu=True)
+        return self.backend.put(value) if isinstance(value, np.ndarray) else value
+
+    def get(self, result):
+        if isinstance(result, tuple):
+            return type(result)(*map(self.get, result))
+        if isinstance(result, list):
+            return [self.get(item) for item in result]
+        return None if result is None else self.backend.get(result)
+
+    def call(self, op, *args, **kwargs):
+        """Runs `op` on the back end's copies of NumPy arguments, and returns NumPy results."""
+        kwargs = {name: self.put(value) for name, value in kwargs.items()}
+        return self.get(op(*map(self.put, args), **kwargs))
+
+    def assert_same(self, actual, expected, what="result", **tolerance):
+        """Equal bit for bit, or within `rtol` and `atol` if either is given."""
+        if expected is None:
+            return self.assertIsNone(actual, what)
+        if isinstance(expected, list | tuple):
+            for index, pair in enumerate(zip(actual, expected, strict=True)):
+                self.assert_same(*pair, f"{what} {index}", **tolerance)
+            return
+        self.assertEqual(actual.shape, expected.shape, what)
+        if tolerance and expected.dtype.kind not in "biu":
+            wide = [array.astype(np.float64) for array in (actual, expected)]
+            return np.testing.assert_allclose(*wide, err_msg=what, **tolerance)
+        self.assertEqual(actual.dtype, expected.dtype, what)
+        bits = [array.view(f"i{array.itemsize}") for array in (actual, expected)]
+        np.testing.assert_array_equal(*bits, err_msg=what)
+
+    def check(self, op, *args, tolerance=None, **kwargs):
+        """Asserts that the results, and every argument afterwards, are the reference's."""
+        values = dict(enumerate(args)) | kwargs
+        arrays = [key for key, value in values.items() if isinstance(_host(value), np.ndarray)]
+        ours = values | {key: self.put(values[key]) for key in arrays}
+        theirs = values | {key: _host(values[key]).copy() for key in arrays}
+
+        def run(function, given):
+            return function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
+
+        actual = self.get(run(op, ours))
+        self.assert_same(actual, run(getattr(reference, op.__name__), theirs), **(tolerance or {}))
+        for key in arrays:
+            self.assert_same(self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {}))
+        return actual
+
+    def assert_refused(self, error, pattern, op, *args, **kwargs):
+        """Asserts that the call raises, with contents checked on a GPU too, and writes nothing."""
+        placed = [self.put(value) for value in args]
+        named = {name: self.put(value) for name, value in kwargs.items()}
+        with (
+            mock.patch.dict(os.environ, FASTDEPLOY_CHECK_INPUTS="1"),
+            self.assertRaisesRegex(error, pattern),
+        ):
+            op(*placed, **named)
+        for before, after in zip([*args, *kwargs.values()], [*placed, *named.values()], strict=True):
+            if isinstance(_host(before), np.ndarray):
+                self.assert_same(self.get(after), _host(before), "an argument of a refused call")
