@@ -63,7 +63,9 @@ class NumPy(Backend):
 
     def view(self, flat, shape, strides, offset):
         size = flat.itemsize
-        return np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset * size, [s * size for s in strides])
+        return np.ndarray(
+            shape, flat.dtype, flat.view(np.uint8), offset * size, [s * size for s in strides]
+        )
 
     def get(self, tensor):
         return tensor

@@ -125,7 +125,9 @@ class OpTest(unittest.TestCase):
         actual = self.get(run(op, ours))
         self.assert_same(actual, run(getattr(reference, op.__name__), theirs), **(tolerance or {}))
         for key in arrays:
-            self.assert_same(self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {}))
+            self.assert_same(
+                self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {})
+            )
         return actual
 
     def assert_refused(self, error, pattern, op, *args, **kwargs):
@@ -137,6 +139,8 @@ class OpTest(unittest.TestCase):
             self.assertRaisesRegex(error, pattern),
         ):
             op(*placed, **named)
-        for before, after in zip([*args, *kwargs.values()], [*placed, *named.values()], strict=True):
+        for before, after in zip(
+            [*args, *kwargs.values()], [*placed, *named.values()], strict=True
+        ):
             if isinstance(_host(before), np.ndarray):
                 self.assert_same(self.get(after), _host(before), "an argument of a refused call")

@@ -65,7 +65,8 @@ DType dtype_of_numpy(const py::dtype& dtype, const Arg& arg) {
   reject_dtype(arg, std::string(py::str(dtype)));
 }
 
-// NumPy's DLPack export refuses read-only arrays and ml_dtypes' bfloat16, so they are read directly.
+// NumPy's DLPack export refuses read-only arrays and ml_dtypes' bfloat16, so they are read
+// directly.
 void read_numpy(const py::array& array, Arg& arg) {
   arg.dtype = dtype_of_numpy(array.dtype(), arg);
   if (arg.parameter->is_written && !array.writeable()) {

@@ -82,7 +82,8 @@ auto with_paddle_errors(Body body) {
   try {
     return body();
   } catch (const Error& error) {
-    if (error.kind == ErrorKind::kType) PADDLE_THROW(common::errors::InvalidType("%s", error.what()));
+    if (error.kind == ErrorKind::kType)
+      PADDLE_THROW(common::errors::InvalidType("%s", error.what()));
     if (error.kind == ErrorKind::kValue) {
       PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
     }
@@ -101,7 +102,9 @@ struct Callbacks {
 // Paddle takes bare function pointers, so each place in the op table gets functions of its own.
 template <size_t kOp>
 constexpr Callbacks kCallbacks = {
-    [](paddle::CustomOpKernelContext* context) { with_paddle_errors([&] { CustomOpHost().call(all_ops()[kOp], *context); }); },
+    [](paddle::CustomOpKernelContext* context) {
+      with_paddle_errors([&] { CustomOpHost().call(all_ops()[kOp], *context); });
+    },
     [](const auto& inputs, const auto&, const Attributes& attributes) {
       return with_paddle_errors([&] { return infer_shapes(all_ops()[kOp], inputs, attributes); });
     },
@@ -125,7 +128,8 @@ void define(const Op& op, const Callbacks& callbacks) {
       return is_optional ? paddle::Optional(text) : text;
     };
     inputs.push_back(spell(name));
-    if (parameter.is_written) in_place[spell(name)] = outputs.emplace_back(spell(name + "_written"));
+    if (parameter.is_written)
+      in_place[spell(name)] = outputs.emplace_back(spell(name + "_written"));
   }
   paddle::OpMetaInfoBuilder builder(kCustomOpPrefix + std::string(op.name), 0);
   builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));

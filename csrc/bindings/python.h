@@ -41,8 +41,8 @@ class PythonHost : public Host {
     const Parameter& parameter = *arg.parameter;
     if (value.is_none() && parameter.takes_none) return;
     // Tensors of other frameworks convert to numbers too, and would do so silently.
-    const bool is_number = PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) ||
-                           !py::hasattr(value, "__len__");
+    const bool is_number =
+        PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) || !py::hasattr(value, "__len__");
     if (is_number && parameter.scalar == Scalar::kReal) {
       const double real = PyFloat_AsDouble(value.ptr());
       arg.real = std::abs(real) > FLT_MAX ? std::copysign(kInfinity, real) : real;

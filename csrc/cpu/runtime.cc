@@ -19,8 +19,8 @@ Isa parse_isa(const std::string& name) {
     if (names[i] == name) return static_cast<Isa>(i);
     choices.append(i ? ", " : "").append(names[i]);
   }
-  fail(ErrorKind::kValue, "FASTDEPLOY_CPU_ISA must be one of ", choices, " on this CPU, got '", name,
-       "'");
+  fail(ErrorKind::kValue, "FASTDEPLOY_CPU_ISA must be one of ", choices, " on this CPU, got '",
+       name, "'");
 }
 
 std::atomic<Isa>& isa_setting() {

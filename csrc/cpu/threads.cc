@@ -106,8 +106,8 @@ int default_num_threads() {
   int count = 0;
   const char* end = setting + strlen(setting);
   if (std::from_chars(setting, end, count).ptr != end || count < 1 || count > kMostThreads) {
-    fail(ErrorKind::kValue, "FASTDEPLOY_NUM_THREADS must be 1 to ", kMostThreads, ", got '", setting,
-         "'");
+    fail(ErrorKind::kValue, "FASTDEPLOY_NUM_THREADS must be 1 to ", kMostThreads, ", got '",
+         setting, "'");
   }
   return count;
 }

@@ -25,7 +25,8 @@ int dynamic_shared_limit(const void* kernel) {
 
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t) {
   if (!emulator::is_device_memory(from, bytes) || emulator::is_device_memory(to, 1)) {
     return refuse("a copy to the host must read device memory and write host memory");
   }
@@ -36,7 +37,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 namespace emulator {
 
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel) {
-  *attributes = {kAssumedStaticBytes, dynamic_shared_limit(kernel), settings.has_clusters ? 90 : 80};
+  *attributes = {kAssumedStaticBytes, dynamic_shared_limit(kernel),
+                 settings.has_clusters ? 90 : 80};
   return cudaSuccess;
 }
 
@@ -46,7 +48,8 @@ cudaError_t allow_dynamic_shared(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   std::function<void()> body) {
   const Launch launch{config.gridDim.x, config.blockDim.x,
                       config.numAttrs ? config.attrs->val.clusterDim.x : 1, config.dynamicSmemBytes,
                       std::move(body)};

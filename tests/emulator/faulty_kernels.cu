@@ -42,7 +42,8 @@ void run(Call& call) {
   const auto in = values.vector<const int32_t>(kThreads);
   const ReverseParams params{in.data, call.output().vector<int32_t>().data, Fault(fault.integer)};
   if (params.fault == Fault::kHostRead) in[0];
-  launch(reverse_kernel, {1, params.fault == Fault::kHugeBlock ? 2048 : kThreads}, call.gpu(), params);
+  launch(reverse_kernel, {1, params.fault == Fault::kHugeBlock ? 2048 : kThreads}, call.gpu(),
+         params);
 }
 
 const RegisterOp op({.name = "faulty_reverse",

@@ -43,7 +43,9 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool is_s
     if (on_device) fd::fail(fd::ErrorKind::kRuntime, "host code touched device memory");
     return;
   }
-  const auto describe = [&] { return std::to_string(bytes) + (is_store ? "-byte store" : "-byte load"); };
+  const auto describe = [&] {
+    return std::to_string(bytes) + (is_store ? "-byte store" : "-byte load");
+  };
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) trap("misaligned " + describe());
   if (!on_device) trap("out-of-bounds " + describe());
   (is_store ? counts.stored_bytes : counts.loaded_bytes) += bytes;

@@ -35,8 +35,9 @@ py::capsule to_capsule(uintptr_t address, int dtype, std::vector<int64_t> sizes,
                       .element = fd::dlpack::kElementTypes[dtype],
                       .sizes = exported->sizes.data(),
                       .strides = exported->strides.data()};
-  return py::capsule(exported, fd::dlpack::kCapsuleName,
-                     +[](void* pointer) { delete static_cast<Exported*>(pointer); });
+  return py::capsule(
+      exported, fd::dlpack::kCapsuleName,
+      +[](void* pointer) { delete static_cast<Exported*>(pointer); });
 }
 
 }  // namespace

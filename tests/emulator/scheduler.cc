@@ -203,7 +203,8 @@ void* map_shared(unsigned rank, const void* variable) {
   Block& other = cluster->blocks[rank];
   if (other.running == 0) trap("access to the shared memory of a block that has exited");
   for (const auto& [key, own] : cluster->block().shared) {
-    const auto offset = reinterpret_cast<uintptr_t>(variable) - reinterpret_cast<uintptr_t>(own.bytes.get());
+    const auto offset =
+        reinterpret_cast<uintptr_t>(variable) - reinterpret_cast<uintptr_t>(own.bytes.get());
     if (offset < own.size) return static_cast<char*>(other.variable(key, own.size)) + offset;
   }
   trap("mapping an address that is not in shared memory");

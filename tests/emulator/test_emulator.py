@@ -46,5 +46,11 @@ class EmulatorTest(OpTest):
     def test_counts(self):
         with self.backend.emulator.counting() as counts:
             self.reverse("nothing")
-        expected = {"launches": 1, "syncs": 0, "blocks": 1, "loaded_bytes": 2048, "stored_bytes": 512}
+        expected = {
+            "launches": 1,
+            "syncs": 0,
+            "blocks": 1,
+            "loaded_bytes": 2048,
+            "stored_bytes": 512,
+        }
         self.assertEqual(counts, expected)

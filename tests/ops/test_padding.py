@@ -29,7 +29,9 @@ class RebuildPaddingTest(OpTest):
         out = self.call(rebuild_padding, PACKED, CU_SEQLENS, *LENGTHS, None, 4)
         self.assertEqual(out.ravel().tolist(), [12, 0, 13])
         for size in (None, 3):
-            out = self.call(rebuild_padding, PACKED, CU_SEQLENS, *LENGTHS, OFFSETS, 4, num_tokens=size)
+            out = self.call(
+                rebuild_padding, PACKED, CU_SEQLENS, *LENGTHS, OFFSETS, 4, num_tokens=size
+            )
             self.assertEqual(out.ravel().tolist(), [12, 13, 14])
 
     @on_backends()
@@ -63,21 +65,28 @@ class RebuildPaddingTest(OpTest):
     def test_empty_step(self):
         index = i32([0, 0, 0]), *[i32([0, 0])] * 3
         nothing = np.zeros((0, 3), np.float32)
-        self.assertEqual(self.call(rebuild_padding, nothing, *index, None, 3).tolist(), [[0] * 3] * 2)
+        self.assertEqual(
+            self.call(rebuild_padding, nothing, *index, None, 3).tolist(), [[0] * 3] * 2
+        )
         self.assertEqual(self.call(rebuild_padding, nothing, *index, i32([]), 3).shape, (0, 3))
 
     @on_backends()
     def test_contents_that_lead_outside(self):
         for message, index in [
             ("cu_seqlens_q .* packed row 9 for output row 2", (i32([0, 3, 9, 9]), *LENGTHS, None)),
-            ("cu_seqlens_q .* packed row -1 for output row 2", (i32([0, 3, -1, 5]), *LENGTHS, None)),
+            (
+                "cu_seqlens_q .* packed row -1 for output row 2",
+                (i32([0, 3, -1, 5]), *LENGTHS, None),
+            ),
             ("output_padding_offset sends output row 2", (CU_SEQLENS, *LENGTHS, i32([0, 7, 10]))),
         ]:
             self.assert_refused(ValueError, message, rebuild_padding, PACKED, *index, 4)
             if self.backend.is_gpu:
                 self.assertEqual(self.call(rebuild_padding, PACKED, *index, 4)[2], 0)
         short = (CU_SEQLENS, *LENGTHS, OFFSETS[:2], 4)
-        self.assert_refused(ValueError, r"\[3 or more\], got \[2\]", rebuild_padding, PACKED, *short)
+        self.assert_refused(
+            ValueError, r"\[3 or more\], got \[2\]", rebuild_padding, PACKED, *short
+        )
 
     @on_backends()
     def test_other_generations_are_named(self):
@@ -95,7 +104,9 @@ class RebuildPaddingTest(OpTest):
     def test_one_launch_writes_each_byte_once(self):
         for offsets, size, syncs in [(None, None, 0), (OFFSETS, None, 1), (OFFSETS, 3, 0)]:
             with self.backend.emulator.counting() as counts:
-                self.call(rebuild_padding, PACKED, CU_SEQLENS, *LENGTHS, offsets, 4, num_tokens=size)
+                self.call(
+                    rebuild_padding, PACKED, CU_SEQLENS, *LENGTHS, offsets, 4, num_tokens=size
+                )
             self.assertEqual((counts["launches"], counts["syncs"]), (1, syncs))
             self.assertEqual(counts["stored_bytes"], 3 * 4)
 
@@ -108,7 +119,9 @@ class GetPaddingOffsetTest(OpTest):
             out = self.call(get_padding_offset, IDS, CUM_OFFSETS, count, THIS)
             self.assertEqual([a.tolist() for a in out], [[11, 12, 13, 21, 22], *rest])
         drafts = i64([[1, 1], [1, 1], [31, 32]])
-        out = self.call(speculate_get_padding_offset, IDS, drafts, CUM_OFFSETS, i64([5]), THIS, ENCODER)
+        out = self.call(
+            speculate_get_padding_offset, IDS, drafts, CUM_OFFSETS, i64([5]), THIS, ENCODER
+        )
         self.assertEqual([a.tolist() for a in out], [[11, 12, 13, 31, 32], *rest])
 
     @on_backends()
@@ -134,7 +147,9 @@ class GetPaddingOffsetTest(OpTest):
 
     @on_backends()
     def test_empty_step(self):
-        out = self.check(get_padding_offset, np.zeros((2, 3), "i8"), i32([3, 6]), i64([0]), i32([0, 0]))
+        out = self.check(
+            get_padding_offset, np.zeros((2, 3), "i8"), i32([3, 6]), i64([0]), i32([0, 0])
+        )
         self.assertEqual(out[2].tolist(), [0, 0, 0])
         self.check(get_padding_offset, np.zeros((0, 3), "i8"), i32([]), i64([0]), i32([]))
 
@@ -149,7 +164,9 @@ class GetPaddingOffsetTest(OpTest):
             if self.backend.is_gpu:
                 self.assertEqual(len(self.call(get_padding_offset, IDS, *index)[0]), index[1][0])
         negative = (CUM_OFFSETS, i64([-1]), THIS)
-        self.assert_refused(ValueError, "token_num must be 0 to", get_padding_offset, IDS, *negative)
+        self.assert_refused(
+            ValueError, "token_num must be 0 to", get_padding_offset, IDS, *negative
+        )
 
     @on_backends("emulator")
     def test_a_stated_size_needs_no_sync(self):

@@ -29,15 +29,16 @@ RebuildIndex make_index(Args args, Place place) {
           .encoder = lengths(encoder, batch),
           .offsets = lengths(offsets, kAnySize),
           .has_offsets = offsets.given(),
-          .max_input_length =
-              offsets.given() ? max_input_length.integer_in(at_least(1)) : max_input_length.integer};
+          .max_input_length = offsets.given() ? max_input_length.integer_in(at_least(1))
+                                              : max_input_length.integer};
 }
 
 int64_t count_output_rows(Call& call, RebuildIndex index) {
   const auto& [packed, cu_seqlens, this_time, decoder, encoder] = call.args.first_of<5>();
   index.encoder = call.on_host(encoder).vector<const int32_t>();
   int64_t skipped = 0;
-  for (int64_t sequence = 0; sequence < index.batch(); ++sequence) skipped += index.skipped(sequence);
+  for (int64_t sequence = 0; sequence < index.batch(); ++sequence)
+    skipped += index.skipped(sequence);
   if (skipped > packed.size(0)) {
     encoder.reject("skips ", skipped, " prompt tokens, but tmp_out has ", packed.size(0), " rows");
   }
@@ -59,7 +60,8 @@ bool holds_cum_offsets(const RebuildIndex& index, int64_t packed_rows) {
 
 void check_contents(Call& call, int64_t rows, int64_t first_token_rows) {
   const auto& [packed, cu_seqlens, this_time, decoder, encoder, offsets] = call.args.first_of<6>();
-  const RebuildIndex index = make_index(call.args, [&](const Arg& arg) { return call.on_host(arg); });
+  const RebuildIndex index =
+      make_index(call.args, [&](const Arg& arg) { return call.on_host(arg); });
   if (holds_cum_offsets(index, packed.size(0))) {
     fail(ErrorKind::kType, "argument 2 holds cum_offsets [B], but must be cu_seqlens_q [B + 1]");
   }
@@ -86,7 +88,8 @@ void run(Call& call) {
   int64_t rows = params.index.batch();
   if (offsets.given()) {
     if (first_token_out.given() && enable_logprob.integer) {
-      params.first_token_out = first_token_out.any_matrix(packed.dtype, at_least(rows), packed.size(1));
+      params.first_token_out =
+          first_token_out.any_matrix(packed.dtype, at_least(rows), packed.size(1));
       params.first_token_out.rows = rows;
     }
     rows = num_tokens.given() ? num_tokens.integer_in(at_least(0))

@@ -20,7 +20,8 @@ struct RebuildIndex {
   FD_SHARED int64_t skipped(int64_t sequence) const { return greater(encoder[sequence], 1) - 1; }
 
   FD_SHARED int64_t first_kept(int64_t sequence) const {
-    if (this_time[sequence] == 0 || (encoder[sequence] == 0 && decoder[sequence] == 0)) return kIdle;
+    if (this_time[sequence] == 0 || (encoder[sequence] == 0 && decoder[sequence] == 0))
+      return kIdle;
     return cu_seqlens[sequence] + skipped(sequence);
   }
 

@@ -52,13 +52,13 @@ inline unsigned __ballot_sync(unsigned lanes, bool vote) {
   return ballot;
 }
 
-#define EMULATED_ATOMIC(name, result)                  \
-  template <class T>                                   \
-  T name(T* address, std::type_identity_t<T> value) {  \
-    emulator::maybe_yield();                           \
-    const T old = *address;                            \
-    *address = result;                                 \
-    return old;                                        \
+#define EMULATED_ATOMIC(name, result)                 \
+  template <class T>                                  \
+  T name(T* address, std::type_identity_t<T> value) { \
+    emulator::maybe_yield();                          \
+    const T old = *address;                           \
+    *address = result;                                \
+    return old;                                       \
   }
 EMULATED_ATOMIC(atomicAdd, old + value)
 EMULATED_ATOMIC(atomicOr, old | value)
@@ -100,7 +100,8 @@ struct cudaLaunchConfig_t {
 namespace emulator {
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t allow_dynamic_shared(const void* kernel, int bytes);
-cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> body);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   std::function<void()> body);
 }  // namespace emulator
 
 const char* cudaGetErrorString(cudaError_t);
@@ -115,12 +116,14 @@ inline cudaError_t cudaGetDevice(int* ordinal) {
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   const emulator::Settings& settings = emulator::settings;
-  *value = attribute == cudaDevAttrMultiProcessorCount ? settings.multiprocessors : settings.shared_bytes;
+  *value = attribute == cudaDevAttrMultiProcessorCount ? settings.multiprocessors
+                                                       : settings.shared_bytes;
   return cudaSuccess;
 }
 
 inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = emulator::settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  *status =
+      emulator::settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
