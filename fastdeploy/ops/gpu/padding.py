@@ -26,7 +26,7 @@ def rebuild_padding(
 ) -> Tensor:
     """Picks from packed hidden states the rows that the head needs.
 
-    An idle sequence, with no tokens this time or with encoder and decoder lengths of 0, gives zeros.
+    An idle sequence (no tokens this time, or encoder and decoder lengths of 0) gives zeros.
 
     Args:
         tmp_out: [T, D] in float32, float16 or bfloat16.
