@@ -1,1 +1,34 @@
-__all__: list[str] = []
+"""The reference for `fastdeploy.ops.gpu.attention`. Its result is float64."""
+
+import numpy as np
+
+from fastdeploy.reference._sequences import packed_tokens
+from fastdeploy.reference._types import Array
+
+__all__ = ["cached_attention"]
+
+
+def cached_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    key_cache: Array,
+    value_cache: Array,
+    cu_seqlens: Array,
+    slots: Array,
+    past_lens: Array,
+    *,
+    scale: float | None = None,
+) -> Array:
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    out = np.zeros(q.shape)
+    for row, slot, position in packed_tokens(cu_seqlens, slots, past_lens):
+        key_cache[slot, :, position], value_cache[slot, :, position] = k[row], v[row]
+        keys, values = (
+            cache[slot, :, : position + 1].astype(np.float64).repeat(q.shape[1] // k.shape[1], 0)
+            for cache in (key_cache, value_cache)
+        )
+        scores = scale * np.einsum("hd,hld->hl", q[row].astype(np.float64), keys)
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
+        out[row] = np.einsum("hl,hld->hd", weights / weights.sum(axis=1, keepdims=True), values)
+    return out

@@ -1,1 +1,78 @@
-__all__: list[str] = []
+"""References for `fastdeploy.ops.gpu.mamba`. Results are float64."""
+
+import math
+
+import numpy as np
+
+from fastdeploy.reference._sequences import packed_tokens
+from fastdeploy.reference._types import Array
+
+__all__ = ["causal_conv1d", "gated_rms_norm", "selective_scan"]
+
+
+def _silu(x: Array) -> Array:
+    return x * np.exp(-np.logaddexp(0, -x))
+
+
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    state: Array,
+    cu_seqlens: Array,
+    slots: Array,
+    past_lens: Array,
+    *,
+    silu: bool = True,
+) -> Array:
+    out = np.zeros(x.shape)
+    for row, slot, position in packed_tokens(cu_seqlens, slots, past_lens):
+        if position == 0:
+            state[slot] = 0
+        window = np.column_stack([state[slot], x[row]])
+        state[slot] = window[:, 1:]
+        out[row] = (window.astype(np.float64) * weight.astype(np.float64)).sum(axis=1)
+        if bias is not None:
+            out[row] += bias.ravel().astype(np.float64)
+    return _silu(out) if silu else out
+
+
+def selective_scan(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array,
+    dt_bias: Array,
+    state: Array,
+    cu_seqlens: Array,
+    slots: Array,
+    past_lens: Array,
+    *,
+    dt_min: float = 0.0,
+    dt_max: float = math.inf,
+) -> Array:
+    x, dt = x.astype(np.float64), dt.astype(np.float64)
+    A, D, dt_bias = (array.astype(np.float64).reshape(-1, 1) for array in (A, D, dt_bias))
+    B, C = (array.astype(np.float64).repeat(x.shape[1] // B.shape[1], axis=1) for array in (B, C))
+    steps = np.clip(np.logaddexp(0, dt[..., None] + dt_bias), dt_min, dt_max)
+
+    out, hidden = np.zeros(x.shape), state.astype(np.float64)
+    for row, slot, position in packed_tokens(cu_seqlens, slots, past_lens):
+        if position == 0:
+            hidden[slot] = 0
+        hidden[slot] *= np.exp(steps[row] * A)[..., None]
+        hidden[slot] += np.einsum("hp,hn->hpn", steps[row] * x[row], B[row])
+        out[row] = np.einsum("hpn,hn->hp", hidden[slot], C[row]) + D * x[row]
+    state[...] = hidden
+    return out
+
+
+def gated_rms_norm(
+    x: Array, gate: Array | None, weight: Array, *, group_size: int | None = None, eps: float = 1e-5
+) -> Array:
+    gated = x.astype(np.float64) * (1 if gate is None else _silu(gate.astype(np.float64)))
+    groups = gated.reshape(-1, group_size or x.shape[1] or 1)
+    normalised = groups / np.sqrt((groups**2).mean(axis=1, keepdims=True) + eps)
+    return normalised.reshape(x.shape) * weight.ravel().astype(np.float64)

@@ -1,1 +1,58 @@
-__all__: list[str] = []
+"""Attention over packed sequences, which are described as in `fastdeploy.ops.gpu.mamba`."""
+
+from __future__ import annotations
+
+from fastdeploy._dispatch import Tensor, call
+
+__all__ = ["cached_attention"]
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cu_seqlens: Tensor,
+    slots: Tensor,
+    past_lens: Tensor,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """Appends keys and values to each sequence's cache, then runs causal attention over it.
+
+    Prefill, chunked prefill and decode are the same call, and on one device give the same bits.
+    The kernels are plain ones, made for decode: they use no tensor cores, and on a long prompt do
+    not rival FlashAttention. The five float tensors share one dtype, float32, float16 or bfloat16,
+    and may have any strides.
+
+    A sequence that would outgrow its cache, offsets that decrease or pass T, a slot past S and two
+    sequences in one slot raise ValueError on the CPU, and on a GPU under FASTDEPLOY_CHECK_INPUTS=1.
+    Unchecked, a sequence that leads outside a tensor counts as padding.
+
+    Args:
+        q: [T, Hq, D], with D from 1 to 256.
+        k: [T, Hkv, D]. Each run of Hq / Hkv query heads shares one key and value head.
+        v: Like `k`.
+        key_cache: [S, Hkv, L, D], for S slots of L tokens, written in place.
+        value_cache: Like `key_cache`.
+        cu_seqlens: [B + 1], where each sequence starts. Rows outside every sequence give zeros.
+        slots: [B], each sequence's slot. A negative one gives zeros and touches no cache.
+        past_lens: [B], the tokens already in each sequence's slot. What lies past them is ignored.
+        scale: Multiplies the scores. The default is 1 / sqrt(D).
+
+    Returns:
+        [T, Hq, D] in the dtype of `q`.
+
+    Example:
+        Equal keys make each token's result the mean of the values so far.
+
+        >>> import numpy as np
+        >>> q, v = np.ones((2, 1, 1), np.float32), np.float32([[[2]], [[4]]])
+        >>> keys, values = np.zeros((2, 1, 1, 8, 1), np.float32)
+        >>> fresh = np.int32([0, 2]), np.int32([0]), np.int32([0])
+        >>> cached_attention(q, q, v, keys, values, *fresh).ravel().tolist()
+        [2.0, 3.0]
+    """
+    tensors = q, k, v, key_cache, value_cache, cu_seqlens, slots, past_lens
+    return call("cached_attention", *tensors, 1.0 if scale is None else scale, scale is None)[0]
