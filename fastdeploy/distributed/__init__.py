@@ -1,0 +1,1 @@
+"""Embeddings and sampling over the ranks of `paddle.distributed`."""

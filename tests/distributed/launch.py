@@ -1,0 +1,147 @@
+"""Runs tests on four real processes, which one `paddle.distributed.launch` starts on loopback.
+
+    class MyTest(unittest.TestCase):
+        @on_ranks
+        def test_sum(self):  # the body runs on every rank, and passes if it does on all
+            ...
+
+The ranks start with the first such test and serve all later ones, from any module. A failure can
+leave collectives out of step, so it ends the launch, and the next test starts another.
+"""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.connection as ipc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+WORLD_SIZE = 4
+ROOT = Path(__file__).parents[2]
+_ADDRESS = "FASTDEPLOY_TEST_RANKS_ADDRESS"  # set in the ranks alone
+_TIMEOUT = 300
+_GRACE = 5  # for the other ranks, once one has failed
+
+
+def launch_command(log_dir, *program):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host=127.0.0.1"]
+    return [*launcher, f"--nproc_per_node={WORLD_SIZE}", f"--log_dir={log_dir}", *program]
+
+
+def launch_environment():
+    return os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "FASTDEPLOY_NUM_THREADS": "1",
+    }
+
+
+def on_ranks(test=None, *, dying=None):
+    """Runs a test method on every rank. Rank `dying` must end its process during the test."""
+    if test is None:
+        return functools.partial(on_ranks, dying=dying)
+
+    @functools.wraps(test)
+    def run(self):
+        if _ADDRESS in os.environ:
+            return test(self)
+        failures = _Ranks.running().run(self.id(), dying)
+        if failures:
+            self.fail("\n".join(f"rank {rank}: {text}" for rank, text in sorted(failures.items())))
+
+    return run
+
+
+class _Ranks:
+    _current = None
+
+    @classmethod
+    def running(cls):
+        if cls._current is None:
+            cls._current = cls()
+        return cls._current
+
+    def __init__(self):
+        self.folder = tempfile.TemporaryDirectory(prefix="ranks")
+        self.logs = Path(self.folder.name)
+        self.ranks = {}
+        address = str(self.logs / "socket")
+        with socket.socket(socket.AF_UNIX) as server, open(self.logs / "launcher", "w") as log:
+            server.bind(address)
+            server.listen(WORLD_SIZE)
+            self.launcher = subprocess.Popen(
+                launch_command(self.logs, sys.executable, "-u", "-m", __name__),
+                cwd=ROOT,
+                env=launch_environment() | {_ADDRESS: address},
+                stdout=log,
+                stderr=log,
+            )
+            atexit.register(self.stop)
+            self._accept(server)
+
+    def _accept(self, server):
+        deadline = time.monotonic() + _TIMEOUT
+        while len(self.ranks) < WORLD_SIZE:
+            if ipc.wait([server], 1):
+                connection = ipc.Connection(server.accept()[0].detach())
+                self.ranks[connection] = connection.recv()
+            elif self.launcher.poll() is not None or time.monotonic() > deadline:
+                log = self._log("launcher")
+                self.stop()
+                raise RuntimeError(f"the ranks did not start:\n{log}")
+
+    def run(self, test_id, dying):
+        """What went wrong, by rank."""
+        for connection in self.ranks:
+            connection.send(test_id)
+        waiting, failures = dict(self.ranks), {}
+        while waiting and (ready := ipc.wait(list(waiting), _GRACE if failures else _TIMEOUT)):
+            for connection in ready:
+                rank = waiting.pop(connection)
+                try:
+                    failure = connection.recv() or (rank == dying and "did not die")
+                except EOFError:
+                    failure = rank != dying and f"died:\n{self._log(f'workerlog.{rank}')}"
+                if failure:
+                    failures[rank] = failure
+        failures |= dict.fromkeys(waiting.values(), "was left waiting")
+        if failures or dying is not None:
+            self.stop()
+        return failures
+
+    def _log(self, name):
+        return (self.logs / name).read_text(errors="replace")[-3000:]
+
+    def stop(self):
+        atexit.unregister(self.stop)
+        _Ranks._current = None
+        for connection in self.ranks:
+            connection.close()
+        self.launcher.send_signal(signal.SIGTERM)  # it ends the ranks, and then itself
+        self.launcher.wait()
+        self.folder.cleanup()
+
+
+def _serve():
+    import paddle.distributed as dist
+
+    dist.init_parallel_env()
+    with ipc.Client(os.environ[_ADDRESS]) as parent, contextlib.suppress(EOFError):
+        parent.send(dist.get_rank())
+        while True:
+            result = unittest.TestResult()
+            result.failfast = True
+            unittest.defaultTestLoader.loadTestsFromName(parent.recv()).run(result)
+            problems = result.errors + result.failures + result.skipped
+            parent.send("\n".join(f"{test}\n{text}" for test, text in problems))
+
+
+if __name__ == "__main__":
+    _serve()
