@@ -89,6 +89,18 @@ struct Arg : Tensor {
     return any_matrix(dtype_of<T>(), rows, cols).template as<T>();
   }
 
+  template <class... Extents>
+  AnyArray<sizeof...(Extents)> any_array(DTypes dtypes, Extents... extents) const {
+    expect(dtypes, {extents...});
+    AnyArray<sizeof...(Extents)> array{static_cast<char*>(data), dtype};
+    const bool is_empty = numel() == 0;  // it may then have no memory to step through
+    for (int dim = 0; dim < rank; ++dim) {
+      array.sizes[dim] = sizes[dim];
+      array.strides[dim] = is_empty ? 0 : strides[dim];
+    }
+    return array;
+  }
+
   // A tensor of no dimensions applies to every row, as a number does.
   PerRow<float> per_row_real(Extent rows) const { return {per_row_values(kNumbers, rows), real}; }
   PerRow<int64_t> per_row_integer(Extent rows) const {

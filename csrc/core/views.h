@@ -43,6 +43,10 @@ struct AnyVector {
     return {reinterpret_cast<T*>(data), size, stride};
   }
 
+  FD_SHARED AnyVector slice(int64_t begin, int64_t count) const {
+    return {data + begin * stride * size_of(dtype), dtype, count, stride};
+  }
+
   // For a dtype in kIntegers.
   FD_SHARED int64_t integer(int64_t i) const {
     return dtype == DType::kInt64 ? as<int64_t>()[i] : as<int32_t>()[i];
@@ -80,6 +84,28 @@ struct AnyMatrix {
 
   FD_SHARED AnyVector operator[](int64_t row) const {
     return {data + row * row_stride * size_of(dtype), dtype, cols, col_stride};
+  }
+};
+
+// Three dimensions or more. Indexing takes off the first.
+template <int kRank>
+struct AnyArray {
+  char* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t sizes[kRank], strides[kRank];
+
+  FD_SHARED auto operator[](int64_t i) const {
+    char* item = data + i * strides[0] * size_of(dtype);
+    if constexpr (kRank == 3) {
+      return AnyMatrix{item, dtype, sizes[1], sizes[2], strides[1], strides[2]};
+    } else {
+      AnyArray<kRank - 1> rest{item, dtype};
+      for (int dim = 1; dim < kRank; ++dim) {
+        rest.sizes[dim - 1] = sizes[dim];
+        rest.strides[dim - 1] = strides[dim];
+      }
+      return rest;
+    }
   }
 };
 

@@ -9,7 +9,12 @@
 #include "cpu/runtime.h"
 
 #ifdef __x86_64__
+// GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 namespace fd {
@@ -67,6 +72,24 @@ FD_SHARED Floats load_floats(const Float16* from) {
   return _mm256_cvtph_ps(load_lanes<__m128i>(from));
 #else
   return Floats{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+#endif
+}
+
+// These round as from_float does.
+FD_SHARED void store_floats(float* to, Floats x) { store_lanes(to, x); }
+
+FD_SHARED void store_floats(BFloat16* to, Floats x) {
+  const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+  store_lanes(to, __builtin_convertvector(x != x ? 0x7fff : rounded, HalfWords));
+}
+
+FD_SHARED void store_floats(Float16* to, Floats x) {
+#if FD_AVX512
+  store_lanes(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif FD_AVX2
+  store_lanes(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<Float16>(x[lane]);
 #endif
 }
 
