@@ -10,7 +10,7 @@ so prefill, chunked prefill and decode are the same call. Three int32 or int64 t
 Padding, and rows outside every sequence, give zeros. Padding and empty sequences touch no state.
 Offsets that decrease or pass T, a slot past S, a negative past length and two sequences in one
 slot raise ValueError on the CPU, and on a GPU under FASTDEPLOY_CHECK_INPUTS=1. Unchecked, a
-sequence that leads outside a tensor counts as padding, and what two sequences share is undefined.
+sequence that leads outside a tensor counts as padding, and sequences that overlap are undefined.
 
 Floats are float32, float16 or bfloat16, with any strides, and arithmetic is in float32. On one
 device, a sequence's results are the same bit for bit however it is chunked or batched.
