@@ -219,6 +219,15 @@ class PenaltyTest(OpTest):
             for actual, expected in pool.map(run, range(8)):
                 self.assert_same(actual, expected)
 
+    @on_backends("numpy")
+    def test_offsets_past_32_bits(self):
+        # Pages of zeros that nothing touches take no memory.
+        logits = np.zeros((8193, 2**18), np.float16)
+        bans = np.full((len(logits), 1), -1)
+        bans[-1] = 77
+        penalise(**neutral(logits, bad_tokens=bans))
+        self.assertEqual((np.flatnonzero(logits[-1]).tolist(), logits[0].any()), ([77], False))
+
     @on_backends("emulator")
     def test_one_launch_moves_each_logit_once_at_most(self):
         logits, emulator = np.ones((1, 8000), np.float32), self.backend.emulator

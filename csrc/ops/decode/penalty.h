@@ -21,10 +21,17 @@ struct RowPenalty {
 
   float repetition, frequency, presence, temperature, early_end_logit;
 
+  // Chosen by a mask: a CPU would mispredict a branch for half the tokens.
+  FD_SHARED float repeated(float logit) const {
+    const int32_t is_negative = -int32_t{logit < 0};
+    return bit_cast<float>((bit_cast<int32_t>(logit * repetition) & is_negative) |
+                           (bit_cast<int32_t>(logit / repetition) & ~is_negative));
+  }
+
   FD_SHARED float apply(float logit, Mark mark) const {
     if (mark & kBanned) return kBannedLogit;
     if (mark & kEarlyEnd) logit = early_end_logit;
-    if (mark & ~kEarlyEnd) logit = logit < 0 ? logit * repetition : logit / repetition;
+    if (mark & ~kEarlyEnd) logit = repeated(logit);
     if (const Mark count = mark / kGeneratedOnce) {
       logit -= static_cast<float>(count) * frequency + presence;
     }

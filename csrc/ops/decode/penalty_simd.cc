@@ -1,3 +1,4 @@
+#include <span>
 #include <vector>
 
 #include "cpu/simd.h"
@@ -32,15 +33,16 @@ class MarkedTokens {
   // Works out their new values from the unscaled logits, and clears their marks.
   template <class T>
   void penalise(Vector<T> logits, const RowPenalty& penalty) {
-    for (auto& [col, value] : tokens_) {
+    for (auto& [col, value] : std::span(tokens_.data(), count_)) {
       value = penalty.apply(to_float(logits[col]), std::exchange(marks_[col], 0));
     }
   }
 
   template <class T>
   void write_back(Vector<T> logits) {
-    for (const auto& [col, value] : tokens_) logits.set(col, from_float<T>(value));
-    tokens_.clear();
+    for (const auto& [col, value] : std::span(tokens_.data(), count_))
+      logits.set(col, from_float<T>(value));
+    count_ = 0;
   }
 
  private:
@@ -51,12 +53,15 @@ class MarkedTokens {
 
   void add(int64_t col, Mark mark) {
     Mark& held = marks_[col];
-    if (held == 0) tokens_.push_back({static_cast<int32_t>(col), 0});
+    // Whether a token is new cannot be predicted, so this has no branch.
+    tokens_[count_].col = static_cast<int32_t>(col);
+    count_ += held == 0;
     held = mark == kGeneratedOnce ? held + mark : held | mark;
   }
 
   std::vector<Mark> marks_ = std::vector<Mark>(kSpan);
-  std::vector<Token> tokens_;
+  std::vector<Token> tokens_ = std::vector<Token>(kSpan + 1);
+  int64_t count_ = 0;
 };
 
 // A product with the reciprocal would be faster, but would not give the GPU's bits.
