@@ -37,12 +37,9 @@ def _find_binding(op: str, tensor_type: type) -> Binding:
 
 
 def _paddle_binding() -> Binding:
-    import paddle
+    from fastdeploy import _paddle, _paddle_program
 
-    from fastdeploy import _paddle
-
-    # to_static rewrites the source of every function that it reaches, and must stop here.
-    paddle.jit.not_to_static(call)
+    _paddle_program.trace_as_one_op(call)
     return _paddle.call
 
 

@@ -76,18 +76,17 @@ std::vector<phi::DataType> infer_dtypes(const Op& op, const std::vector<phi::Dat
   return dtypes;
 }
 
-// Paddle aborts on an exception that is not its own. Its kinds become ours again in Python.
+// Paddle aborts on an exception that is not its own. Paddle 2 has none that becomes TypeError, so
+// in a program every bad argument raises ValueError.
 template <class Body>
 auto with_paddle_errors(Body body) {
   try {
     return body();
   } catch (const Error& error) {
-    if (error.kind == ErrorKind::kType)
-      PADDLE_THROW(common::errors::InvalidType("%s", error.what()));
-    if (error.kind == ErrorKind::kValue) {
-      PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
+    if (error.kind == ErrorKind::kRuntime) {
+      PADDLE_THROW(common::errors::Unavailable("%s", error.what()));
     }
-    PADDLE_THROW(common::errors::Unavailable("%s", error.what()));
+    PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
   } catch (const std::bad_alloc&) {
     PADDLE_THROW(common::errors::ResourceExhausted("out of memory"));
   }
@@ -131,7 +130,7 @@ void define(const Op& op, const Callbacks& callbacks) {
     if (parameter.is_written)
       in_place[spell(name)] = outputs.emplace_back(spell(name + "_written"));
   }
-  paddle::OpMetaInfoBuilder builder(kCustomOpPrefix + std::string(op.name), 0);
+  paddle::OpMetaInfoBuilder builder("fdops_" + std::string(op.name), 0);
   builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));
   if (!in_place.empty()) builder.SetInplaceMap(std::move(in_place));
   builder.SetKernelFn(callbacks.kernel)

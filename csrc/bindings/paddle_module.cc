@@ -28,9 +28,11 @@ class EagerHost final : public PaddleHost<PythonHost> {
   }
 };
 
-// Splits an op's values into its custom op's inputs and attributes, in Paddle's order.
+// Splits an op's values into its custom op's inputs and attributes, in Paddle's order. Also returns
+// the places and names of the inputs that it writes, and the number of its own outputs.
 py::tuple split(std::string_view name, const py::tuple& values, const py::object& tensor_types) {
   py::list inputs, attributes;
+  py::dict written;
   try {
     const Op& op = find_op(name);
     for (size_t i = 0; i < op.parameters.size(); ++i) {
@@ -38,12 +40,13 @@ py::tuple split(std::string_view name, const py::tuple& values, const py::object
       Arg arg{.parameter = &parameter};
       arg.is_tensor = parameter.takes_tensor && py::isinstance(values[i], tensor_types);
       if (!arg.is_tensor) PythonHost::read_scalar(values[i], arg);
+      if (parameter.is_written && arg.is_tensor) written[py::int_(inputs.size())] = parameter.name;
       if (parameter.takes_tensor) inputs.append(arg.is_tensor ? values[i] : py::object(py::none()));
       if (parameter.scalar == Parameter::Scalar::kReal) attributes.append(arg.real);
       if (parameter.scalar == Parameter::Scalar::kInteger) attributes.append(arg.integer);
       if (parameter.scalar == Parameter::Scalar::kBool) attributes.append(arg.integer != 0);
     }
-    return py::make_tuple(inputs, attributes, op.outputs.size());
+    return py::make_tuple(inputs, attributes, written, op.outputs.size());
   } catch (const Error& error) {
     PythonHost::raise(Error(error.kind, std::string(name) + ": " + error.what()));
   }
@@ -54,7 +57,6 @@ py::tuple split(std::string_view name, const py::tuple& values, const py::object
 
 PYBIND11_MODULE(paddle_ops, module) {
   fd::define_custom_ops();
-  module.attr("CUSTOM_OP_PREFIX") = fd::kCustomOpPrefix;
   module.def("call", [](std::string_view op, const pybind11::tuple& values) {
     return fd::EagerHost().call(op, values);
   });

@@ -93,8 +93,7 @@ class PaddleHost : public Base {
   std::vector<paddle::Tensor> scratch_;
 };
 
-// Describes every op to Paddle, under its name with this prefix.
-inline constexpr const char* kCustomOpPrefix = "fdops_";
+// Describes every op to Paddle, under its name with the prefix "fdops_".
 void define_custom_ops();
 
 }  // namespace fd

@@ -1,0 +1,120 @@
+"""Steps that a compiler could get wrong. Each is a `Step`, and takes int32 [6]."""
+
+import paddle
+
+from fastdeploy.ops.gpu import embedding_gather, get_padding_offset, rebuild_padding, update_inputs
+
+
+def increment(counts):
+    """Adds 1 in place, which shows how many times it was done."""
+    ones, zeros = paddle.ones_like(counts), paddle.zeros_like(counts)
+    flags, ids = zeros.astype("bool"), zeros.astype("int64")
+    busy, limit = paddle.zeros([1], "bool"), paddle.ones([1], "int64")
+    update_inputs(flags, busy, ones, zeros, counts, ids.reshape([-1, 1]) + 1, limit, ids, flags)
+
+
+class Step(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = self.create_parameter([64, 4])
+        self.table.set_value(paddle.arange(256, dtype="float32").reshape([64, 4]))
+        self.register_buffer("calls", paddle.zeros([6], "int32"))
+        self.eval()
+
+    def forward(self, counts):
+        # Paddle 2 cannot load a program that uses none of its parameters.
+        return self.run(counts), self.table.sum()
+
+
+class TokenPath(Step):
+    def run(self, counts):
+        lengths = counts % 3
+        ids = paddle.stack([counts, counts + 9], axis=1).astype("int64")
+        padding = paddle.cumsum(2 - lengths).astype("int32")
+        packed, _, boundaries, _ = get_padding_offset(ids, padding, lengths.sum(), lengths)
+        hidden = embedding_gather(packed, self.table)
+        return rebuild_padding(hidden * 2, boundaries, lengths, lengths * 0, lengths, None, 2)
+
+
+class EqualReadsAroundAWrite(Step):
+    def run(self, counts):
+        before, joined = counts * 2, paddle.concat([counts, counts])
+        increment(counts)
+        return before + 1, joined + 1, counts * 2 + 1, paddle.concat([counts, counts]) + 1
+
+
+class WriteThatNoOutputUses(Step):
+    def run(self, counts):
+        result = counts * 2
+        increment(counts)
+        increment(counts)
+        return result
+
+
+class WriteToOneOfTwoEqualResults(Step):
+    def run(self, counts):
+        written, kept = counts * 2, counts * 2
+        increment(written)
+        return written * 100 + kept
+
+
+class WriteToABuffer(Step):
+    def run(self, counts):
+        before = self.calls * 2
+        increment(self.calls)
+        return counts + before, counts + self.calls * 2
+
+
+class WriteThroughSlices(Step):
+    def run(self, counts):
+        increment(counts[1:4])
+        odd = counts[1:][::2]
+        increment(odd)
+        grid = paddle.stack([counts, counts], axis=1)
+        increment(grid[:, 1])
+        return counts * 2, odd * 2, grid * 2
+
+
+class WriteInABranch(Step):
+    def run(self, counts):
+        if counts[0] == 0:
+            increment(counts)
+        return counts * 2
+
+
+class WriteInALoop(Step):
+    def run(self, counts):
+        left = counts.max()
+        while left > 0:
+            increment(counts)
+            left -= 2
+        return counts * 2
+
+
+class WriteThroughAReshape(Step):
+    def run(self, counts):
+        increment(counts.reshape([-1, 1]))
+        return counts * 2
+
+
+class UnusedLookup(Step):
+    def run(self, counts):
+        embedding_gather(counts, self.table)
+        return counts * 2
+
+
+class RowsTooLong(Step):
+    def run(self, counts):
+        return get_padding_offset(paddle.zeros([6, 2], "int64"), counts * 0, counts.sum(), counts)
+
+
+PURE = [TokenPath]
+WRITING = [
+    EqualReadsAroundAWrite,
+    WriteThatNoOutputUses,
+    WriteToOneOfTwoEqualResults,
+    WriteToABuffer,
+    WriteThroughSlices,
+    WriteInABranch,
+    WriteInALoop,
+]
