@@ -79,7 +79,7 @@ __device__ __forceinline__ void convolve(const ConvParams& params, const Pieces:
 }
 
 template <class T, int kTaps>
-__global__ void __launch_bounds__(kThreads) conv_kernel(FD_PARAMS ConvParams params) {
+__global__ void __launch_bounds__(kThreads, 4) conv_kernel(FD_PARAMS ConvParams params) {
   const auto strips = static_cast<unsigned>(ceil_div(params.x.cols, kThreads));
   const Pieces::Piece piece = params.pieces<kTileRows>()[blockIdx.x / strips];
   const int64_t channel = int64_t{blockIdx.x % strips} * kThreads + threadIdx.x;

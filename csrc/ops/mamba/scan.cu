@@ -2,7 +2,7 @@
 // state is read once and written once. A warp has 8 rows, and a lane 16 bytes of each 512.
 //
 // Decode is bound by that traffic. A thread issues all its loads of the state before it needs any,
-// which puts 16 KB in flight for each block at N = 128.
+// which puts 16 KB in flight for each block at N = 128, and 64 KB for a multiprocessor.
 #include "cuda/quad.cuh"
 #include "cuda/reduce.cuh"
 #include "ops/mamba/scan.h"
@@ -14,6 +14,7 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = 8, kBlockRows = kWarps * kWarpRows;
 constexpr int kWarpCols = kWarpSize * kQuad;
 constexpr int kChunkTokens = 16;
+constexpr int kBlocksPerMultiprocessor = 4;
 static_assert(kBlockRows == kWarpSize, "a warp stages a token's inputs, a lane for each row");
 
 // The tokens being scanned. Staging them together pays the latency of memory once a chunk.
@@ -42,8 +43,9 @@ __device__ __forceinline__ float sum_rows(float (&values)[kWarpRows]) {
     const bool is_upper = lane_idx() & distance;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      const float low = values[i], high = values[i + half];
-      values[i] = (is_upper ? high : low) + from_lane(lane_idx() ^ distance, is_upper ? low : high);
+      const float kept = is_upper ? values[i + half] : values[i];
+      const float given = is_upper ? values[i] : values[i + half];
+      values[i] = kept + from_lane(lane_idx() ^ distance, given);
     }
   }
   return warp_reduce(values[0], Sum{}, kWarpSize / kWarpRows);
@@ -115,7 +117,7 @@ __device__ __forceinline__ void for_each_quad(const ScanParams& params, const Ti
 }
 
 template <class T, int kQuads, bool kWhole>
-__global__ void __launch_bounds__(kThreads) scan_kernel(FD_PARAMS ScanParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor / kQuads) scan_kernel(FD_PARAMS ScanParams params) {
   // The grid fits 32 bits, and 64-bit division is slow.
   const unsigned tiles = ceil_div(params.head_size(), kBlockRows), heads = params.heads();
   const unsigned heads_per_group = heads / static_cast<unsigned>(params.groups());
