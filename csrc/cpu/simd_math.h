@@ -55,6 +55,11 @@ FD_SHARED void zero_row(const AnyVector row) {
   for (int64_t at = 0; at < row.size; at += kLanes) store_floats(row, at, Floats{});
 }
 
+// Into the L2 cache, which can have more lines on their way than L1. Any address will do.
+FD_SHARED void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // The sums of each neighbouring pair of lanes: those of `a`, then those of `b`.
 FD_SHARED Floats add_pairs(Floats a, Floats b) {
   return __builtin_shuffle(a, b, 2 * lane_index()) + __builtin_shuffle(a, b, 2 * lane_index() + 1);

@@ -1,6 +1,8 @@
 """The tests that every op on packed sequences with state slots must pass."""
 
+import contextlib
 import itertools
+import tempfile
 
 import ml_dtypes
 import numpy as np
@@ -138,6 +140,26 @@ class SequenceOpTests:
             self.assert_same(out, np.zeros_like(arguments[self.packed[0]]))
             for name in self.states:
                 self.assert_same(states[name], arguments[name], name)
+
+    def test_a_slot_past_32_bits_of_offset(self):
+        self.rng = np.random.default_rng(0)
+        small = self.make(3) | sequences([3], [0], [0])
+        slot = 2**32 // small[self.states[0]][0].size + 1
+        with contextlib.ExitStack() as files:
+            # The files are sparse, so only the last slot takes any room.
+            large = {
+                name: np.memmap(
+                    files.enter_context(tempfile.TemporaryFile()),
+                    np.float32,
+                    shape=(slot + 1, *small[name].shape[1:]),
+                )
+                for name in self.states
+            }
+            for name in self.states:
+                large[name][slot] = small[name][0]
+            self.assert_same(self.op(**small | large | {"slots": i32([slot])}), self.op(**small))
+            for name in self.states:
+                self.assert_same(large[name][slot], small[name][0], name)
 
     def assert_bad(self, error, message, arguments):
         self.assert_refused(error, f"{self.op.__name__}: {message}", self.op, **arguments)

@@ -1,6 +1,8 @@
 // A running softmax over blocks of the cache. Each block is read once for all the queries of a
 // piece that share its head. Blocks start at fixed positions, so chunking changes no result.
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "core/row_copy.h"
 #include "cpu/simd_math.h"
@@ -10,20 +12,35 @@
 namespace fd {
 namespace {
 
-constexpr int kBlockKeys = 64, kPieceTokens = 16;
+constexpr int kBlockKeys = 64, kPieceTokens = 16, kLineBytes = 64;
+// With more, the arithmetic on a block hides its loading, and prefetches only get in the way.
+constexpr int kMostTokensBoundByMemory = 3;
 
 // Rows of float32 that can be read in whole vectors, and in whole runs of kLanes rows.
+//
+// Decode waits on memory, and by itself keeps too few loads in flight. So each read can also ask
+// for a little of the block that comes next, at a pace that spreads it over this one's reads.
+template <bool kPrefetches>
 struct Block {
   const float* data;
   int64_t stride;
+  uintptr_t ahead = 0, pace = 0;
 
-  FD_SHARED Floats at(int64_t row, int64_t vector) const {
+  FD_SHARED Floats read(int64_t row, int64_t vector) {
+    if constexpr (kPrefetches) prefetch(ahead += pace);
     return load_floats(data + row * stride + vector * kLanes);
+  }
+
+  // Rows that are not end to end are left to the hardware.
+  void plan_prefetch(const AnyMatrix& cache, int64_t first, int64_t count, int64_t reads) {
+    if (cache.row_stride != cache.cols) return;
+    pace = lesser<int64_t>(kLineBytes, ceil_div(count * cache.cols * size_of(cache.dtype), reads));
+    ahead = reinterpret_cast<uintptr_t>(cache[first].data) - pace;
   }
 };
 
 // The query's products with kLanes keys from `first` on.
-FD_SHARED Floats dot_keys(const Floats* query, int64_t vectors, Block keys, int first) {
+FD_SHARED Floats dot_keys(const Floats* query, int64_t vectors, auto& keys, int first) {
   constexpr int kRows = 4;
   Floats products[kLanes];
 #pragma GCC unroll 4
@@ -32,7 +49,7 @@ FD_SHARED Floats dot_keys(const Floats* query, int64_t vectors, Block keys, int 
     for (int64_t i = 0; i < vectors; ++i) {
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
-        sums[row] = multiply_add(query[i], keys.at(first + key + row, i), sums[row]);
+        sums[row] = multiply_add(query[i], keys.read(first + key + row, i), sums[row]);
       }
     }
     std::copy_n(sums, kRows, products + key);
@@ -44,14 +61,14 @@ FD_SHARED Floats dot_keys(const Floats* query, int64_t vectors, Block keys, int 
 // last.
 template <int kWidth>
 FD_SHARED void mix_values(Floats* sum, int64_t first, int64_t vectors, float keep,
-                          const float* weights, int count, Block values) {
+                          const float* weights, int count, auto& values) {
   for (; first + kWidth <= vectors; first += kWidth) {
     Floats held[kWidth];
     for (int i = 0; i < kWidth; ++i) held[i] = sum[first + i] * keep;
     for (int key = 0; key < count; ++key) {
 #pragma GCC unroll 8
       for (int i = 0; i < kWidth; ++i) {
-        held[i] = multiply_add(splat(weights[key]), values.at(key, first + i), held[i]);
+        held[i] = multiply_add(splat(weights[key]), values.read(key, first + i), held[i]);
       }
     }
     std::copy_n(held, kWidth, sum + first);
@@ -66,7 +83,7 @@ struct Softmax {
   float peak, total;
 
   // Takes in a block's first `count` keys. What follows them may be anything, NaN too.
-  void add(Block keys, Block values, int count, int64_t vectors, float scale) {
+  FD_SHARED void add(auto& keys, auto& values, int count, int64_t vectors, float scale) {
     Floats scores[kBlockKeys / kLanes], peaks = splat(peak);
     for (int key = 0; key < count; key += kLanes) {
       const Floats products = dot_keys(query, vectors, keys, key) * scale;
@@ -88,7 +105,16 @@ struct Softmax {
   }
 };
 
-// Attends for one piece and one key head at a time.
+// The queries of one piece that share a key head.
+struct Job {
+  const Pieces::Piece& piece;
+  int64_t kv_head;
+
+  int64_t tokens() const { return piece.end - piece.begin; }
+  int64_t length() const { return piece.span.position_of(piece.end); }
+  AnyMatrix rows_in(const AnyArray<4>& cache) const { return cache[piece.span.slot][kv_head]; }
+};
+
 class Attender {
  public:
   explicit Attender(const AttentionParams& params)
@@ -101,10 +127,12 @@ class Attender {
         keys_(scratch_vectors(kBlockKeys * vectors_)),
         values_(scratch_vectors(kBlockKeys * vectors_)) {}
 
-  void attend(const Pieces::Piece& piece, int64_t kv_head) {
+  template <bool kPrefetches>
+  void attend(const Job& job, const Job& next_job) {
+    const Pieces::Piece& piece = job.piece;
     const auto for_each_query = [&](auto body) {
       for (int64_t token = piece.begin, i = 0; token < piece.end; ++token) {
-        for (int64_t head = 0; head < heads_; ++head) body(i++, token, kv_head * heads_ + head);
+        for (int64_t head = 0; head < heads_; ++head) body(i++, token, job.kv_head * heads_ + head);
       }
     };
     const Span& span = piece.span;
@@ -119,12 +147,21 @@ class Attender {
       read_row(params_.q[token][head], softmaxes_[i].query);
       std::fill_n(softmaxes_[i].sum, vectors_, Floats{});
     });
-    const int64_t length = span.position_of(piece.end);
-    for (int64_t first = 0; first < length; first += kBlockKeys) {
-      const int64_t count = lesser<int64_t>(kBlockKeys, length - first);
-      const Block keys = block_of(params_.key_cache[span.slot][kv_head], first, count, keys_.get());
-      const Block values =
-          block_of(params_.value_cache[span.slot][kv_head], first, count, values_.get());
+    for (int64_t first = 0; first < job.length(); first += kBlockKeys) {
+      const int64_t count = lesser<int64_t>(kBlockKeys, job.length() - first);
+      auto keys = block_of<kPrefetches>(job.rows_in(params_.key_cache), first, count, keys_.get());
+      auto values =
+          block_of<kPrefetches>(job.rows_in(params_.value_cache), first, count, values_.get());
+
+      const bool is_last = first + count == job.length();
+      const Job& upcoming = is_last ? next_job : job;
+      if (kPrefetches && upcoming.piece.span.is_live()) {
+        const int64_t from = is_last ? 0 : first + count;
+        const int64_t rows = lesser<int64_t>(kBlockKeys, upcoming.length() - from);
+        const int64_t reads = job.tokens() * heads_ * count * vectors_;
+        keys.plan_prefetch(upcoming.rows_in(params_.key_cache), from, rows, reads);
+        values.plan_prefetch(upcoming.rows_in(params_.value_cache), from, rows, reads);
+      }
       for_each_query([&](int64_t i, int64_t token, int64_t) {
         const int64_t visible = lesser(count, span.position_of(token) + 1 - first);
         if (visible > 0) softmaxes_[i].add(keys, values, visible, vectors_, params_.scale);
@@ -139,7 +176,9 @@ class Attender {
 
  private:
   // The cache's own rows where they will do, and otherwise a padded copy.
-  Block block_of(const AnyMatrix& cache, int64_t first, int64_t count, Floats* copy) const {
+  template <bool kPrefetches>
+  Block<kPrefetches> block_of(const AnyMatrix& cache, int64_t first, int64_t count,
+                              Floats* copy) const {
     const int64_t padded = vectors_for(count) * kLanes;
     if (cache.dtype == DType::kFloat32 && cache.col_stride == 1 && cache.cols % kLanes == 0 &&
         first + padded <= cache.rows) {
@@ -203,7 +242,15 @@ void run_simd<kIsa>(const AttentionParams& params) {
   const int64_t bytes = count_pairs(params.sequences) / count * params.heads_per_kv() * pair_bytes;
   parallel_for(kv_heads * count, bytes, [&](int64_t begin, int64_t end) {
     Attender attender(params);
-    for (int64_t i = begin; i < end; ++i) attender.attend(pieces[i % count], i / count);
+    const auto job = [&](int64_t i) { return Job{pieces[i % count], i / count}; };
+    for (int64_t i = begin; i < end; ++i) {
+      const Job current = job(i), next = job(lesser(i + 1, end - 1));
+      if (current.tokens() <= kMostTokensBoundByMemory) {
+        attender.attend<true>(current, next);
+      } else {
+        attender.attend<false>(current, next);
+      }
+    }
   });
 }
 

@@ -117,7 +117,8 @@ __device__ __forceinline__ void for_each_quad(const ScanParams& params, const Ti
 }
 
 template <class T, int kQuads, bool kWhole>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor / kQuads) scan_kernel(FD_PARAMS ScanParams params) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor / kQuads)
+    scan_kernel(FD_PARAMS ScanParams params) {
   // The grid fits 32 bits, and 64-bit division is slow.
   const unsigned tiles = ceil_div(params.head_size(), kBlockRows), heads = params.heads();
   const unsigned heads_per_group = heads / static_cast<unsigned>(params.groups());

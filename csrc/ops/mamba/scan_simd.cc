@@ -12,12 +12,14 @@ namespace {
 // A tile is a vector's worth of rows, since each gives one output. A chunk is a vector of steps.
 constexpr int kTileRows = kLanes, kChunkTokens = kLanes;
 
-// Advances a dense tile by one token, and returns each row's product with `c`.
+// Advances a dense tile by one token, and returns each row's product with `c`. Decode waits on
+// memory instead, so it prefetches the next tile.
+template <bool kPrefetches>
 FD_SHARED Floats advance_tile(float* tile, int64_t vectors, float decay, Floats inputs,
                               const Floats* b, const Floats* c) {
   // Enough sums at once to hide the adder's latency, and to share the loads of b and c.
   constexpr int kRows = 4;
-  const int64_t pitch = vectors * kLanes;
+  const int64_t pitch = vectors * kLanes, tile_bytes = kTileRows * pitch * sizeof(float);
   float input_of[kTileRows];
   store_floats(input_of, inputs);
   Floats products[kTileRows];
@@ -29,6 +31,7 @@ FD_SHARED Floats advance_tile(float* tile, int64_t vectors, float decay, Floats 
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         float* at = tile + (first + row) * pitch + i * kLanes;
+        if constexpr (kPrefetches) prefetch(reinterpret_cast<uintptr_t>(at) + tile_bytes);
         const Floats next =
             multiply_add(load_floats(at), splat(decay), input_of[first + row] * b_part);
         store_floats(at, next);
@@ -69,7 +72,12 @@ class Scanner {
     }
     std::fill(dense + kept_rows * pitch(), dense + padded_rows_ * pitch(), 0.0f);
     for (int64_t token = span.begin; token < span.end; token += kChunkTokens) {
-      scan_chunk(dense, head, token, lesser<int64_t>(kChunkTokens, span.end - token));
+      const int count = lesser<int64_t>(kChunkTokens, span.end - token);
+      if (in_place) {
+        scan_chunk<true>(dense, head, token, count);
+      } else {
+        scan_chunk<false>(dense, head, token, count);
+      }
     }
     for (int64_t row = 0; row < state.rows && !in_place; ++row) {
       write_row(state[row], &copy_[row * vectors_]);
@@ -79,6 +87,7 @@ class Scanner {
  private:
   int64_t pitch() const { return vectors_ * kLanes; }
 
+  template <bool kPrefetches>
   void scan_chunk(float* state, int64_t head, int64_t first_token, int count) {
     const int64_t group = head / (params_.heads() / params_.groups());
     float dt[kChunkTokens] = {};
@@ -98,7 +107,8 @@ class Scanner {
     for (int64_t row = 0; row < padded_rows_; row += kTileRows) {
       for (int i = 0; i < count; ++i) {
         const Floats inputs = load_floats(x[i], row);
-        const Floats y = advance_tile(state + row * pitch(), vectors_, decays[i], inputs * steps[i],
+        const Floats y =
+            advance_tile<kPrefetches>(state + row * pitch(), vectors_, decays[i], inputs * steps[i],
                                       &b_[i * vectors_], &c_[i * vectors_]);
         store_floats(out[i], row, multiply_add(skip, inputs, y));
       }
