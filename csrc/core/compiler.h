@@ -4,10 +4,16 @@
 #include <cstdint>
 #include <cstring>
 
+// FD_SHARED code runs anywhere. FD_TWIN code is the part of a kernel that its CPU twin shares: it
+// may call what only the device has.
 #ifdef __CUDACC__
 #define FD_SHARED __host__ __device__ __forceinline__
+#define FD_TWIN __device__ __forceinline__
+#define FD_UNROLL _Pragma("unroll")
 #else
 #define FD_SHARED __attribute__((always_inline)) inline
+#define FD_TWIN inline
+#define FD_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace fd {
@@ -16,7 +22,7 @@ template <class To, class From>
 FD_SHARED To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
 

@@ -141,6 +141,58 @@ FD_SHARED Floats choose(LaneBits chosen, Floats a, Floats b) {
 #endif
 }
 
+FD_SHARED int count_lanes(LaneBits lanes) {
+  // The portable build has no popcount instruction, but only four lanes: a table fits one word.
+  return kLanes == 4 ? 0x4332322132212110u >> 4 * lanes & 15 : count_bits(lanes);
+}
+
+// Notes whether any lane that it was shown was NaN.
+class NanWatch {
+ public:
+#if FD_AVX512
+  FD_SHARED void watch(Floats a, Floats b) {
+    clean_ = _mm512_mask_cmp_ps_mask(clean_, a, b, _CMP_ORD_Q);
+  }
+  FD_SHARED bool any() const { return clean_ != 0xffff; }
+
+ private:
+  __mmask16 clean_ = 0xffff;
+#else
+  FD_SHARED void watch(Floats a, Floats b) {
+#if FD_AVX2
+    seen_ |= Ints(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#else
+    seen_ |= (a != a) | (b != b);
+#endif
+  }
+  FD_SHARED bool any() const {
+    return count_lanes(lanes_at_least(Floats(seen_), Floats{})) < kLanes;
+  }
+
+ private:
+  Ints seen_{};
+#endif
+};
+
+// The high half of each lane's 64-bit product.
+inline constexpr auto multiply_high_lanes = [](Words a, uint32_t factor) {
+  using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+  const auto multiply_low_halves = [b = Words{} + factor](Pairs pairs) {
+#if FD_AVX512
+    return Words(_mm512_mul_epu32(__m512i(pairs), __m512i(b)));
+#elif FD_AVX2
+    return Words(_mm256_mul_epu32(__m256i(pairs), __m256i(b)));
+#elif defined(__x86_64__)
+    return Words(_mm_mul_epu32(__m128i(pairs), __m128i(b)));
+#else
+    return Words((pairs & 0xffffffff) * uint64_t{b[0]});
+#endif
+  };
+  const Ints high_halves = (lane_index() | 1) + (lane_index() & 1) * kLanes;
+  return __builtin_shuffle(multiply_low_halves(Pairs(a)), multiply_low_halves(Pairs(a) >> 32),
+                           high_halves);
+};
+
 template <class Lanes, class Combine>
 FD_SHARED auto reduce_lanes(Lanes lanes, Combine combine) {
 #pragma GCC unroll 4

@@ -1,0 +1,200 @@
+// The phases of row.h on the CPU. After the scan, each visits only the tiles whose peak matters.
+#pragma once
+
+#include "cpu/threads.h"
+#include "ops/sampling/cpu_scan.h"
+
+namespace fd {
+namespace {
+
+class CpuRow {
+ public:
+  explicit CpuRow(const RowsShape& shape)
+      : tiles_(shape), peaks_(uninitialised<float>(shape.max_tiles() + kLanes)) {}
+
+  Key scan(const RowInput& input) {
+    tiles_.open(input);
+    num_tiles_ = input.num_tiles();
+    if (!find_peaks(tiles_, peaks_.get())) return best_ = kNanKey;
+    Floats highest = splat(-kInfinity);
+    for (int tile = 0; tile < num_tiles_; tile += kLanes) highest = max_lanes(peaks(tile), highest);
+    const float value = max_of(highest);
+    if (value == -kInfinity) return best_ = kNoKey;
+
+    int tile = 0;
+    while (lanes_at_least(peaks(tile), splat(value)) == 0) tile += kLanes;
+    tile += lowest_bit(lanes_at_least(peaks(tile), splat(value)));
+    const int id = tiles_.first_id(tile) + lowest_bit(at_least(tiles_.read(tile), value));
+    return best_ = key_of(value, id);
+  }
+
+  bool continue_alone() const { return true; }
+  bool leads() const { return true; }
+
+  template <class Body>
+  void for_each(int64_t count, Body body) const {
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
+
+  int count(Key floor) {
+    int count = 0;
+    for_each_tile(floor,
+                  [&](int, const float*, TileBits admitted) { count += count_bits(admitted); });
+    return count;
+  }
+
+  template <class Weights>
+  Mass weigh(Key floor, const Weights weights) {
+    Mass total = 0;
+    MassSum<Floats> sum;
+    int terms = 0;
+    const auto carry = [&] {
+      for (int lane = 0; lane < kLanes; ++lane) total += join_halves(sum.high[lane], sum.low[lane]);
+      sum = {};
+      terms = 0;
+    };
+    for_each_tile(floor, [&](int, const float* values, TileBits admitted) {
+      FD_UNROLL
+      for (int i = 0; i < kTileSize; i += kLanes) {
+        sum.add(choose(admitted >> i, weights.mass(load_floats(values + i)), Floats{}));
+      }
+      if ((terms += kVectorsPerTile) == sum.kCapacity) carry();
+    });
+    carry();
+    return total;
+  }
+
+  template <class Weights>
+  Entrant race(Key floor, const Track<Weights>& track) {
+    Entrant leader;
+    if (best_ < floor) return leader;
+    track.enter(best_, kInfinity, leader);
+    const Cut cut(floor);
+    for (int first = 0; first < num_tiles_; first += kLanes) {
+      LaneBits live = lanes_at_least(peaks(first), splat(cut.value));
+      if (live == 0) continue;
+      const Words tile_numbers = Words(lane_index() + first + tiles_.input().first_tile());
+      const auto draws = track.clocks.philox(tile_numbers, multiply_high_lanes);
+      const Floats luck = Clocks::luck_bound<Floats>(draws.first);
+      const Floats log_weights = track.weights.log_weight(peaks(first));
+      live &= lanes_at_least(log_weights, splat(track.least_log_weight));
+      live &= lanes_at_least(log_weights + luck, splat(leader.score));
+      for_each_bit(live, [&](int lane) {
+        if (log_weights[lane] + luck[lane] < leader.score) return;
+        race_tile(first + lane, draws.second[lane] % kTileSize, luck[lane], cut, track, leader);
+      });
+    }
+    return leader;
+  }
+
+  // The k-th highest peak would do, but a few more survivors cost less than finding it exactly.
+  Key floor_from_peaks(int k) const {
+    uint32_t low = kLowestLevel, high = level_of_key(best_) + 1;
+    while (k <= num_tiles_ && high - low > 1) {
+      const uint32_t middle = low + (high - low) / 2;
+      const Floats value = splat(value_at(middle));
+      int count = 0;
+      for (int tile = 0; tile < num_tiles_; tile += kLanes) {
+        count += count_lanes(lanes_at_least(peaks(tile), value));
+      }
+      (count >= k ? low : high) = middle;
+      if (count >= k && count <= k + k / 8) break;
+    }
+    return last_tie(make_key(low, 0));
+  }
+
+  int collect(Key floor, Key end) {
+    const Cut too_high(end);
+    int count = 0;
+    for_each_tile(floor, [&](int tile, const float* values, TileBits admitted) {
+      const int first_id = tiles_.first_id(tile);
+      if (end <= best_) admitted &= ~admitted_by(too_high, values, first_id);
+      if (count + count_bits(admitted) > kListSize) {
+        count += count_bits(admitted);
+      } else {
+        for_each_bit(admitted, [&](int i) { list_[count++] = key_of(values[i], first_id + i); });
+      }
+    });
+    return list_size_ = count;
+  }
+
+  Key listed(int rank) {
+    std::nth_element(list_, list_ + list_size_ - rank, list_ + list_size_);
+    return list_[list_size_ - rank];
+  }
+
+  template <class Emit>
+  void rank_list(Emit emit) {
+    std::sort(list_, list_ + list_size_);
+    for (int rank = 0; rank < list_size_; ++rank) emit(rank, list_[list_size_ - 1 - rank]);
+  }
+
+ private:
+  static FD_SHARED TileBits at_least(const float* values, float least) {
+    TileBits bits = 0;
+    FD_UNROLL
+    for (int i = 0; i < kTileSize; i += kLanes) {
+      bits |= TileBits{lanes_at_least(load_floats(values + i), splat(least))} << i;
+    }
+    return bits;
+  }
+
+  static FD_SHARED TileBits admitted_by(const Cut& cut, const float* values, int first_id) {
+    const int ties = cut.last_id + 1 - first_id;
+    const TileBits bits = at_least(values, ties >= kTileSize ? cut.value : cut.next_value);
+    if (ties <= 0 || ties >= kTileSize) return bits;
+    return bits | (at_least(values, cut.value) & ((TileBits{1} << ties) - 1));
+  }
+
+  FD_SHARED Floats peaks(int first_tile) const { return load_floats(peaks_.get() + first_tile); }
+
+  // Calls body(tile, its values, the ids that `floor` admits) for each tile that may have some.
+  template <class Body>
+  FD_SHARED void for_each_tile(Key floor, Body body) {
+    const Cut cut(floor);
+    for (int first = 0; first < num_tiles_; first += kLanes) {
+      const float least = cut.least_for(tiles_.first_id(first));
+      for (LaneBits live = lanes_at_least(peaks(first), splat(least)); live; live &= live - 1) {
+        const int tile = first + lowest_bit(live);
+        const float* values = tiles_.read(tile);
+        body(tile, values, admitted_by(cut, values, tiles_.first_id(tile)));
+      }
+    }
+  }
+
+  template <class Weights>
+  void race_tile(int tile, int holder, float luck, const Cut& cut, const Track<Weights>& track,
+                 Entrant& leader) {
+    const float* values = tiles_.read(tile);
+    const int first_id = tiles_.first_id(tile);
+    TileBits hopeful = 0;
+    for (int i = 0; i < kTileSize; i += kLanes) {
+      const Floats bounds = track.weights.log_weight(load_floats(values + i)) + luck;
+      hopeful |= TileBits{lanes_at_least(bounds, splat(leader.score))} << i;
+    }
+    hopeful &= admitted_by(cut, values, first_id);
+    // The holder goes first: its score often rules out the rest.
+    const auto enter = [&](int i) { track.enter(key_of(values[i], first_id + i), luck, leader); };
+    for_each_bit(hopeful & TileBits{1} << holder, enter);
+    for_each_bit(hopeful & ~(TileBits{1} << holder), enter);
+  }
+
+  CpuTiles tiles_;
+  const std::unique_ptr<float[]> peaks_;  // padded to whole vectors with -inf
+  int num_tiles_ = 0, list_size_ = 0;
+  Key best_ = kNoKey;
+  Key list_[kListSize];
+};
+
+// Calls `job.process(item, row)` for each of its items, on threads.
+template <class Job>
+void process_rows(const Job& job) {
+  const RowsShape shape = job.shape();
+  parallel_for(shape.rows, 4 * shape.width + 8 * shape.edited_ids, [&](int64_t begin, int64_t end) {
+    CpuRow row(shape);
+    for (int64_t item = begin; item < end; ++item) job.process(item, row);
+  });
+}
+
+}  // namespace
+}  // namespace fd

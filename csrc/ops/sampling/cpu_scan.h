@@ -1,0 +1,83 @@
+// The one pass over a whole row on the CPU, which finds each tile's peak.
+#pragma once
+
+#include "ops/sampling/cpu_tiles.h"
+
+namespace fd {
+namespace {
+
+// A vector whose greatest lane is the tile's peak. Lanes that met a NaN are noted in `nans`.
+template <bool kHidesIds, class T>
+FD_SHARED Floats fold_tile(const T* tile, TileBits shown, NanWatch& nans) {
+  Floats highest;
+  FD_UNROLL
+  for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+    Floats a = load_floats(tile + i), b = load_floats(tile + i + kLanes);
+    if constexpr (kHidesIds) {
+      a = choose(shown >> i, a, splat(-kInfinity));
+      b = choose(shown >> (i + kLanes), b, splat(-kInfinity));
+    }
+    nans.watch(a, b);
+    highest = i == 0 ? max_lanes(a, b) : max_lanes(highest, max_lanes(a, b));
+  }
+  return highest;
+}
+
+// The peaks of kCount tiles, each in kLanes / kCount lanes. Merging neighbours costs three
+// instructions a tile, where reducing each tile by itself would cost eight.
+template <int kCount, class Fold>
+FD_SHARED Floats merge_tiles(int first, Fold fold) {
+  if constexpr (kCount == 1) {
+    return fold(first);
+  } else {
+    const Floats a = merge_tiles<kCount / 2>(first, fold);
+    const Floats b = merge_tiles<kCount / 2>(first + kCount / 2, fold);
+    const Ints even = 2 * lane_index();
+    return max_lanes(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
+  }
+}
+
+// The peaks of the unedited ids in kLanes tiles.
+template <bool kHidesIds, class T>
+FD_SHARED Floats dense_peaks(const CpuTiles& tiles, int first, NanWatch& nans) {
+  const T* values = tiles.address<T>(first);
+  return merge_tiles<kLanes>(0, [&](int i) __attribute__((always_inline)) {
+    const TileBits shown = kHidesIds ? tiles.unedited(first + i) : kWholeTile;
+    return fold_tile<kHidesIds>(values + i * kTileSize, shown, nans);
+  });
+}
+
+// Fills `peaks`, to a whole number of vectors. Returns false if the row has a NaN.
+inline bool find_peaks(CpuTiles& tiles, float* peaks) {
+  const int num_tiles = tiles.input().num_tiles();
+  NanWatch nans;
+  with_float_type(tiles.input().values.dtype, [&]<class T>(T) {
+    for (int first = 0; first < num_tiles; first += kLanes) {
+      Floats found = splat(-kInfinity);
+      if (tiles.are_dense(first, first + kLanes)) {
+        found = tiles.hides_ids() ? dense_peaks<true, T>(tiles, first, nans)
+                                  : dense_peaks<false, T>(tiles, first, nans);
+      }
+      store_lanes(peaks + first, found);
+    }
+  });
+
+  tiles.evaluate_patches();
+  for (int first = 0; first < num_tiles; first += kLanes) {
+    if (tiles.are_dense(first, first + kLanes)) continue;
+    for (int tile = first; tile < lesser(first + kLanes, num_tiles); ++tile) {
+      peaks[tile] = max_of(fold_tile<false>(tiles.read(tile), kWholeTile, nans));
+    }
+  }
+  bool has_nan = nans.any();
+  const int first_tile = tiles.input().first_tile();
+  for (const Patch& patch : tiles.patches()) {
+    float& peak = peaks[patch.id() / kTileSize - first_tile];
+    peak = greater(patch.value, peak);
+    has_nan |= patch.value != patch.value;
+  }
+  return !has_nan;
+}
+
+}  // namespace
+}  // namespace fd

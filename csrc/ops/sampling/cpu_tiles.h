@@ -1,0 +1,177 @@
+// Reads a row by the tile on the CPU, with its mask, bias and penalties applied.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+
+#include "cpu/simd.h"
+#include "ops/sampling/patches.h"
+
+namespace fd {
+namespace {
+
+inline constexpr int kVectorsPerTile = kTileSize / kLanes;
+
+// One bit for each id of a tile.
+using TileBits = uint64_t;
+inline constexpr TileBits kWholeTile = ~TileBits{0};
+
+template <class Body>
+FD_SHARED void for_each_bit(uint64_t bits, Body body) {
+  for (; bits != 0; bits &= bits - 1) body(lowest_bit(bits));
+}
+
+template <class T>
+std::unique_ptr<T[]> uninitialised(int64_t count) {
+  return std::unique_ptr<T[]>(count > 0 ? new T[count] : nullptr);
+}
+
+class CpuTiles {
+ public:
+  explicit CpuTiles(const RowsShape& shape)
+      : marks_(uninitialised<uint64_t>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
+        starts_(uninitialised<int>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
+        patches_(uninitialised<Patch>(shape.max_patches())),
+        table_{marks_.get(), starts_.get(), patches_.get()} {}
+
+  void open(const RowInput& input) {
+    input_ = input;
+    origin_ = input.first_tile() * kTileSize;
+    num_patches_ = 0;
+    if (input.edits.num_ids() > 0 && input.values.size > 0) build_patches();
+  }
+
+  const RowInput& input() const { return input_; }
+  int first_id(int tile) const { return origin_ + tile * kTileSize; }
+  std::span<const Patch> patches() const { return {patches_.get(), size_t(num_patches_)}; }
+  bool hides_ids() const { return num_patches_ > 0 || input_.edits.bitmask.size > 0; }
+
+  // Whether tiles [begin, end) lie whole and contiguous in memory.
+  bool are_dense(int begin, int end) const {
+    return input_.values.stride == 1 && first_id(begin) >= input_.first_id &&
+           first_id(end) <= input_.end_id();
+  }
+
+  template <class T>
+  const T* address(int tile) const {
+    return reinterpret_cast<const T*>(input_.values.data) + (first_id(tile) - input_.first_id);
+  }
+
+  // The ids whose stored value stands: allowed, and not patched.
+  FD_SHARED TileBits unedited(int tile) const {
+    TileBits bits = num_patches_ > 0 ? ~table_.marks[tile] : kWholeTile;
+    if (const auto& mask = input_.edits.bitmask; mask.size > 0) {
+      const int64_t word = first_id(tile) / 32;
+      const uint32_t low = mask[word], high = mask[lesser(word + 1, mask.size - 1)];
+      bits &= TileBits{high} << 32 | low;
+    }
+    return bits;
+  }
+
+  // The tile's 64 values, until the next call. Ids that are masked or outside the row are -inf.
+  FD_SHARED const float* read(int tile) {
+    if (input_.values.dtype == DType::kFloat32 && !hides_ids() && are_dense(tile, tile + 1)) {
+      return address<float>(tile);
+    }
+    fill_buffer(tile);
+    return buffer_;
+  }
+
+ private:
+  void fill_buffer(int tile) {
+    const TileBits shown = unedited(tile);
+    with_float_type(input_.values.dtype, [&]<class T>(T) {
+      if (are_dense(tile, tile + 1)) {
+        for (int i = 0; i < kTileSize; i += kLanes) {
+          const Floats values = load_floats(address<T>(tile) + i);
+          store_lanes(buffer_ + i, choose(shown >> i, values, splat(-kInfinity)));
+        }
+        return;
+      }
+      for (int i = 0, id = first_id(tile); i < kTileSize; ++i, ++id) {
+        const bool is_shown = input_.holds(id) && (shown >> i & 1);
+        buffer_[i] = is_shown ? to_float(input_.values.as<T>()[id - input_.first_id]) : -kInfinity;
+      }
+    });
+    if (num_patches_ == 0) return;
+    const Patch* patch = table_.patches + table_.starts[tile];
+    for_each_bit(table_.marks[tile], [&](int i) { buffer_[i] = patch++->value; });
+  }
+
+  // Calls body(index in the list, place) for each id that the row holds.
+  template <class Body>
+  FD_SHARED void for_each_id(const AnyVector& ids, Body body) const {
+    const auto walk = [&, first = input_.first_id, end = input_.end_id(),
+                       origin = origin_](auto list) {
+      for (int64_t i = 0; i < list.size; ++i) {
+        if (const int64_t id = list[i]; id >= first && id < end) body(i, unsigned(id - origin));
+      }
+    };
+    ids.dtype == DType::kInt64 ? walk(ids.as<int64_t>()) : walk(ids.as<int32_t>());
+  }
+
+  void build_patches() {
+    const Edits& edits = input_.edits;
+    const PatchTable table = table_;
+    const int num_tiles = input_.num_tiles();
+    std::fill_n(table.marks, num_tiles, 0);
+    for (const AnyVector& ids :
+         {edits.bias_ids, edits.prompt_ids, edits.output_ids, edits.draft_ids}) {
+      for_each_id(ids, [&](int64_t, unsigned place) {
+        table.marks[place / kTileSize] |= uint64_t{1} << place % kTileSize;
+      });
+    }
+    int count = 0;
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      table.starts[tile] = count;
+      count += count_bits(table.marks[tile]);
+    }
+    num_patches_ = count;
+    std::fill_n(table.patches, count, Patch{});
+
+    const auto note = [&, origin = origin_](const AnyVector& ids, uint32_t seen, uint32_t times) {
+      for_each_id(ids, [&](int64_t, unsigned place) {
+        Patch& patch = table.patches[table.slot(place)];
+        patch.id_and_seen |= (origin + place) | seen;
+        patch.count += times;
+      });
+    };
+    note(edits.bias_ids, 0, 0);
+    note(edits.prompt_ids, Patch::kSeen, 0);
+    note(edits.output_ids, Patch::kSeen, 1);
+    note(edits.draft_ids, Patch::kSeen, 1);
+  }
+
+ public:
+  // Gives the patches their values. It follows the scan, which leaves the row in the cache.
+  void evaluate_patches() {
+    if (num_patches_ == 0) return;
+    const Edits edits = input_.edits;
+    const std::span<Patch> patches(table_.patches, num_patches_);
+    with_float_type(input_.values.dtype, [&]<class T>(T) {
+      const Vector<T> values = input_.values.as<T>();
+      for (Patch& patch : patches) {
+        const float stored = to_float(values[patch.id() - input_.first_id]);
+        patch.value = is_allowed(edits.bitmask, patch.id()) ? stored : -kInfinity;
+      }
+    });
+    for_each_id(edits.bias_ids, [&](int64_t i, unsigned place) {
+      float& value = patches[table_.slot(place)].value;
+      value = add_bias(value, edits.bias_values.number(i));
+    });
+    for (Patch& patch : patches) patch.penalise(edits);
+  }
+
+ private:
+  const std::unique_ptr<uint64_t[]> marks_;
+  const std::unique_ptr<int[]> starts_;
+  const std::unique_ptr<Patch[]> patches_;
+  const PatchTable table_;
+  RowInput input_;
+  int origin_ = 0, num_patches_ = 0;
+  alignas(64) float buffer_[kTileSize];
+};
+
+}  // namespace
+}  // namespace fd

@@ -1,0 +1,59 @@
+// Powers and logarithms that have the same bits on every device. They use only +, -, * and /, which
+// IEEE 754 fixes, and no fused multiply-add, which some CPUs lack. Real is a float or a vector.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace fd {
+
+template <class Real>
+using IntOf = std::conditional_t<std::is_same_v<Real, float>, int32_t, decltype(Real{} < Real{})>;
+
+template <class Real>
+FD_SHARED Real to_real(IntOf<Real> integer) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return static_cast<float>(integer);
+  } else {
+    return __builtin_convertvector(integer, Real);
+  }
+}
+
+// Adding this to a float below 2^22 in size rounds it to an integer, held in the sum's low bits.
+inline constexpr float kRounder = 0x1.8p23f;
+
+template <class Real>
+FD_SHARED IntOf<Real> rounded_part(Real plus_rounder) {
+  return bit_cast<IntOf<Real>>(plus_rounder) - 0x4b400000;
+}
+
+// 2^(z + shift), within 2e-7, for z <= 0. Anything below -64, or NaN, counts as -64.
+template <class Real>
+FD_SHARED Real exact_exp2(Real z, int shift) {
+  z = greater(z, Real{} - 64.0f);
+  const Real whole = z + kRounder;
+  const Real f = z - (whole - kRounder);
+  const Real high = 0.0555073358f + f * (0.00967151299f + f * 0.00132647273f);
+  const Real power = 1.0f + f * (0.693147004f + f * (0.240222424f + f * high));
+  return bit_cast<Real>(bit_cast<IntOf<Real>>(power) + ((rounded_part(whole) + shift) << 23));
+}
+
+// log2((1 + s) / (1 - s)) for |s| < 0.18.
+template <class Real>
+FD_SHARED Real log2_ratio(Real s) {
+  const Real q = s * s;
+  const Real high = 0.577078016f + q * (0.412198583f + q * 0.320598898f);
+  return s * (2.88539008f + q * (0.961796694f + q * high));
+}
+
+// For a positive, normal x.
+template <class Real>
+FD_SHARED Real exact_log2(Real x) {
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  const IntOf<Real> exponent = (bit_cast<IntOf<Real>>(x) - kRootOfHalf) >> 23;
+  const Real rest = bit_cast<Real>(bit_cast<IntOf<Real>>(x) - (exponent << 23));
+  return to_real<Real>(exponent) + log2_ratio((rest - 1.0f) / (rest + 1.0f));
+}
+
+inline constexpr float kSmallestNormal = 0x1p-126f;
+
+}  // namespace fd

@@ -1,0 +1,72 @@
+// The arguments that `sample` and its relatives share.
+#pragma once
+
+#include "core/op.h"
+#include "ops/sampling/draw.h"
+
+namespace fd {
+
+struct RealRange {
+  float min, max;
+  const char* description;
+
+  FD_SHARED bool has(float value) const { return value >= min && value <= max; }
+};
+
+FD_SHARED RealRange temperatures() { return {0, kLargestFloat, "finite and 0 or more"}; }
+FD_SHARED RealRange fractions() { return {0, 1, "from 0 to 1"}; }
+FD_SHARED RealRange divisors() { return {0x1p-149f, kLargestFloat, "finite and more than 0"}; }
+FD_SHARED RealRange offsets() { return {-kLargestFloat, kLargestFloat, "finite"}; }
+
+struct SampleOptions {
+  int vocab_size;
+  PerRow<float> temperature, top_p, min_p, repetition, frequency, presence;
+  PerRow<int64_t> top_k, seed, position;
+  bool rows_share_seed;
+  AnyMatrix prompt_ids, output_ids, bias_ids, bias_values;
+  Matrix<const int32_t> bitmask;
+
+  int64_t num_edited_ids() const { return prompt_ids.cols + output_ids.cols + bias_ids.cols; }
+
+  // The options for a row's next token after `drafts`. Returns false if any is out of range.
+  FD_SHARED bool read(int64_t row, AnyVector drafts, DrawOptions& draw, Edits& edits) const {
+    const int64_t k = top_k[row], first_position = position[row];
+    draw = {temperature[row], top_p[row], min_p[row],
+            within(k, vocab_size) ? static_cast<int>(k) : 0,
+            Clocks{static_cast<uint64_t>(seed[row]),
+                   static_cast<uint64_t>(first_position) + drafts.size,
+                   rows_share_seed ? static_cast<uint32_t>(row) : 0}};
+    edits = {.bitmask = bitmask[row],
+             .bias_ids = bias_ids[row],
+             .bias_values = bias_values[row],
+             .repetition = repetition[row],
+             .frequency = frequency[row],
+             .presence = presence[row]};
+    // A history that no penalty uses is not read.
+    if (edits.repetition != 1) edits.prompt_ids = prompt_ids[row];
+    if (edits.repetition != 1 || edits.frequency != 0 || edits.presence != 0) {
+      edits.output_ids = output_ids[row];
+      edits.draft_ids = drafts;
+    }
+    return first_position >= 0 && temperatures().has(draw.temperature) &&
+           fractions().has(draw.top_p) && fractions().has(draw.min_p) &&
+           divisors().has(edits.repetition) && offsets().has(edits.frequency) &&
+           offsets().has(edits.presence);
+  }
+};
+
+// The logits, the options, and then `more`.
+std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more = {});
+
+template <size_t kCount>
+const auto& last_of(Args args) {
+  return Args(args.end() - kCount, kCount).first_of<kCount>();
+}
+
+// The columns of `logits` that are tokens.
+AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size);
+
+// Checks the options of a call with sample_parameters(), and draws the seed if there is none.
+SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size);
+
+}  // namespace fd

@@ -1,0 +1,71 @@
+"""FastDeploy's samplers, which start from probabilities. Tokens that tie at a cut all stay."""
+
+from __future__ import annotations
+
+from fastdeploy._dispatch import Tensor, call
+from fastdeploy.ops.gpu._drop_in import drop_in
+
+__all__ = ["min_p_sampling", "rejection_top_p_sampling", "top_k_renorm_probs"]
+
+
+@drop_in
+def rejection_top_p_sampling(
+    probs: Tensor, top_p: Tensor, top_k: Tensor | None = None, seed: int | Tensor = -1
+) -> Tensor:
+    """Draws a token from each row, in proportion to probability among the eligible ones.
+
+    A token is eligible if those strictly more probable hold less than `top_p` of the row's mass and
+    number less than `top_k`. The most probable always is.
+
+    Args:
+        probs: float32 [B, V]. Rows need not sum to 1, and a value of 0 or less is never drawn.
+        top_p: An entry for each row.
+        top_k: An entry for each row; 0 or less is no limit.
+        seed: -1 draws from the framework's generator. Any other gives each row its own stream.
+
+    Returns:
+        int64 [B, 1]. A row gets -1 if it has a NaN, an infinity or no mass, or a negative `top_p`.
+
+    >>> import numpy as np
+    >>> probs = np.array([[0.2, 0.5, 0.3]], np.float32)
+    >>> rejection_top_p_sampling(probs, np.zeros(1, np.float32)).tolist()
+    [[1]]
+    """
+    return call("rejection_top_p_sampling", probs, top_p, top_k, seed)[0]
+
+
+@drop_in
+def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
+    """Zeroes the values below each row's k-th largest, and scales the rest to sum to 1.
+
+    Args:
+        probs: float32 [B, V].
+        top_k: An entry for each row.
+
+    Returns:
+        A new float32 [B, V]. A row is copied unchanged if k is not between 1 and V - 1, or if it has
+        fewer than k positive values, a NaN or an infinity.
+
+    >>> import numpy as np
+    >>> top_k_renorm_probs(np.array([[3, 0.5, 1]], np.float32), np.array([2])).tolist()
+    [[0.75, 0.0, 0.25]]
+    """
+    return call("top_k_renorm_probs", probs, top_k)[0]
+
+
+@drop_in
+def min_p_sampling(probs: Tensor, min_p: Tensor) -> Tensor:
+    """Zeroes the values below `min_p` times each row's largest. It neither samples nor rescales.
+
+    Args:
+        probs: float32 [B, V].
+        min_p: An entry for each row.
+
+    Returns:
+        A new float32 [B, V]. A row with a NaN, an infinity or no mass is copied unchanged.
+
+    >>> import numpy as np
+    >>> min_p_sampling(np.array([[4, 2, 1]], np.float32), np.array([0.5], np.float32)).tolist()
+    [[4.0, 2.0, 0.0]]
+    """
+    return call("min_p_sampling", probs, min_p)[0]

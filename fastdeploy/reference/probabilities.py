@@ -1,0 +1,51 @@
+"""References for `fastdeploy.ops.gpu.probabilities`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastdeploy.reference._types import Array
+from fastdeploy.reference.clocks import clocks
+
+__all__ = ["min_p_sampling", "rejection_top_p_sampling", "top_k_renorm_probs"]
+
+
+def _has_mass(row: Array) -> bool:
+    return bool(0 < row.max() < np.inf)
+
+
+def rejection_top_p_sampling(probs: Array, top_p: Array, top_k: Array | None, seed: int) -> Array:
+    out = np.full((len(probs), 1), -1, np.int64)
+    for index, row in enumerate(probs.astype(np.float64)):
+        p = float(np.float32(top_p[index].item()))
+        k = 0 if top_k is None else top_k[index].item()
+        if not (_has_mass(row) and p >= 0):
+            continue
+        ids = np.argsort(-row, kind="stable")[: np.count_nonzero(row > 0)]
+        weights = row[ids]
+        num_above = np.searchsorted(-weights, -weights)
+        mass_above = np.append(0, np.cumsum(weights))[num_above]
+        eligible = (num_above == 0) | (p >= 1) | (mass_above < p * weights.sum())
+        ids = ids[eligible & (num_above < k)] if k > 0 else ids[eligible]
+        out[index] = ids[np.argmax(row[ids] / clocks(ids, int(seed) % 2**64, 0, index))]
+    return out
+
+
+def top_k_renorm_probs(probs: Array, top_k: Array) -> Array:
+    out = probs.copy()
+    for index, row in enumerate(probs.astype(np.float64)):
+        k = top_k[index].item()
+        if _has_mass(row) and 0 < k < len(row) and np.count_nonzero(row > 0) >= k:
+            kept = np.where(row >= np.sort(row)[-k], row, 0)
+            out[index] = kept / kept.sum()
+    return out
+
+
+@np.errstate(over="ignore")
+def min_p_sampling(probs: Array, min_p: Array) -> Array:
+    out = probs.copy()
+    for index, row in enumerate(out):
+        fraction = np.float32(min_p[index].item())
+        if _has_mass(row) and fraction > 0:
+            row[row < fraction * row.max()] = 0
+    return out

@@ -1,0 +1,155 @@
+"""References for `fastdeploy.ops.gpu.sampling`. They take no `seed=None`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from fastdeploy.reference._types import Array
+from fastdeploy.reference.clocks import clocks
+
+__all__ = ["sample", "sample_with_logprobs", "sampling_distribution", "verify_drafts"]
+
+
+def _of_row(options: dict[str, Any], row: int) -> dict[str, Any]:
+    """One row's options: numbers, and one-dimensional lists."""
+    picked = {}
+    for name, value in options.items():
+        if value is not None and np.ndim(value) > 0:
+            is_list = name.endswith(("_ids", "_values", "mask"))
+            picked[name] = value[row] if is_list else value[row].item()
+        elif value is not None:
+            picked[name] = np.asarray(value).item()
+    return picked
+
+
+def _edit(
+    logits: Array,
+    repetition_penalty: float = 1.0,
+    frequency_penalty: float = 0.0,
+    presence_penalty: float = 0.0,
+    prompt_ids: Any = (),
+    output_ids: Any = (),
+    bias_ids: Any = (),
+    bias_values: Any = (),
+    bitmask: Array | None = None,
+) -> Array:
+    """Steps 1 to 3. They round to float32, since that decides which tokens tie."""
+    values = logits.astype(np.float32)
+    repetition, frequency, presence = np.float32(
+        [repetition_penalty, frequency_penalty, presence_penalty]
+    )
+    if not (repetition > 0 and np.isfinite([repetition, frequency, presence]).all()):
+        return np.full_like(values, np.nan)
+
+    def add(token: int, amount: Any) -> None:
+        is_banned = -np.inf in (values[token], amount)
+        values[token] = -np.inf if is_banned else values[token] + amount
+
+    if bitmask is not None:
+        ids = np.arange(len(values))
+        values[bitmask[ids // 32] >> ids % 32 & 1 == 0] = -np.inf
+    for token, bias in zip(bias_ids, bias_values, strict=True):
+        if 0 <= token < len(values):
+            add(token, np.float32(bias))
+    for token in {*prompt_ids, *output_ids}:
+        if 0 <= token < len(values):
+            value = values[token]
+            values[token] = value / repetition if value > 0 else value * repetition
+    for token, count in Counter(output_ids).items():
+        if 0 <= token < len(values):
+            add(token, -(np.float32(count) * frequency + presence))
+    return values
+
+
+def _kept(
+    logits: Array,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    vocab_size: int | None = None,
+    **edits: Any,
+) -> tuple[Array, Array]:
+    """Steps 1 to 7: the kept ids in rank order, and their log weights."""
+    values = _edit(logits[:vocab_size], **edits).astype(np.float64)
+    temperature, top_p, min_p = np.float32([temperature, top_p, min_p]).tolist()
+    is_valid = 0 <= temperature < np.inf and 0 <= top_p <= 1 and 0 <= min_p <= 1
+    if not is_valid or np.isnan(values).any() or values.max() == -np.inf:
+        return np.zeros(0, np.int64), np.zeros(0)
+
+    ids = np.argsort(-values, kind="stable")
+    ids = ids[values[ids] > -np.inf]
+    if temperature == 0 or top_p == 0 or values[ids[0]] == np.inf:
+        return ids[:1], np.zeros(1)
+    if top_k > 0:
+        ids = ids[:top_k]
+    log_weights = (values[ids] - values[ids[0]]) / temperature
+    weights = np.exp(log_weights)
+    keep = weights >= min_p
+    if top_p < 1:
+        keep &= np.cumsum(weights) - weights < top_p * weights.sum()
+    return ids[keep], log_weights[keep]
+
+
+@np.errstate(all="ignore")
+def _draw(logits: Array, stream: int, seed: int = 0, position: int = 0, **options: Any) -> int:
+    ids, log_weights = _kept(logits, **options)
+    if len(ids) == 0 or position < 0:
+        return -1
+    return int(ids[np.argmax(log_weights - np.log(clocks(ids, seed % 2**64, position, stream)))])
+
+
+def _stream(options: dict[str, Any], row: int) -> int:
+    return row if np.ndim(options.get("seed")) == 0 else 0
+
+
+@np.errstate(all="ignore")
+def sampling_distribution(logits: Array, **options: Any) -> Array:
+    """The probability, float64 [B, V], that `sample` gives each token, over all seeds."""
+    out = np.zeros(logits.shape)
+    for row in range(len(logits)):
+        ids, log_weights = _kept(logits[row], **_of_row(options, row))
+        out[row, ids] = np.exp(log_weights) / np.exp(log_weights).sum()
+    return out
+
+
+def sample(logits: Array, **options: Any) -> Array:
+    rows = range(len(logits))
+    ids = [_draw(logits[row], _stream(options, row), **_of_row(options, row)) for row in rows]
+    return np.array(ids, np.int64)
+
+
+def sample_with_logprobs(logits: Array, num_logprobs: int, **options: Any) -> tuple[Array, ...]:
+    ids = sample(logits, **options)
+    logprob, rank = np.full(len(ids), np.nan), np.zeros(len(ids), np.int64)
+    top_ids = np.full((len(ids), num_logprobs), -1, np.int64)
+    top_logprobs = np.full(top_ids.shape, -np.inf)
+    for row, values in enumerate(logits[:, : options.get("vocab_size")].astype(np.float64)):
+        if not np.isfinite(values.max()):
+            continue
+        logprobs = values - values.max() - np.log(np.exp(values - values.max()).sum())
+        order = np.argsort(-values, kind="stable")
+        if ids[row] >= 0:
+            logprob[row], rank[row] = logprobs[ids[row]], order.tolist().index(ids[row]) + 1
+        top = order[values[order] > -np.inf][:num_logprobs]
+        top_ids[row, : len(top)], top_logprobs[row, : len(top)] = top, logprobs[top]
+    return ids, logprob, rank, top_ids, top_logprobs
+
+
+def verify_drafts(
+    logits: Array, draft_ids: Array, seq_lens_output: Array, **options: Any
+) -> tuple[Array, Array]:
+    lengths = seq_lens_output.reshape(-1).tolist()
+    ids = np.full((len(lengths), draft_ids.shape[1] + 1), -1, np.int64)
+    for sequence, length in enumerate(lengths):
+        own = _of_row(options, sequence)
+        for step, row in enumerate(logits[sum(lengths[:sequence]) :][:length]):
+            token = ids[sequence, step] = _draw(row, _stream(options, sequence), **own)
+            if token < 0 or step == length - 1 or token != draft_ids[sequence, step]:
+                break
+            own["position"] = own.get("position", 0) + 1
+            own["output_ids"] = [*own.get("output_ids", ()), token]
+    return ids, (ids >= 0).sum(axis=1, dtype=np.int32)
