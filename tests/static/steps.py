@@ -2,7 +2,16 @@
 
 import paddle
 
-from fastdeploy.ops.gpu import embedding_gather, get_padding_offset, rebuild_padding, update_inputs
+from fastdeploy.ops.gpu import (
+    cached_attention,
+    causal_conv1d,
+    embedding_gather,
+    gated_rms_norm,
+    get_padding_offset,
+    rebuild_padding,
+    selective_scan,
+    update_inputs,
+)
 
 
 def increment(counts):
@@ -91,6 +100,29 @@ class WriteInALoop(Step):
         return counts * 2
 
 
+class LayersWithState(Step):
+    """The second call resumes from the states that the first one left."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("conv_state", paddle.zeros([1, 4, 3]))
+        self.register_buffer("scan_state", paddle.zeros([1, 2, 2, 4]))
+        self.register_buffer("keys", paddle.zeros([1, 2, 12, 2]))
+        self.register_buffer("values", paddle.zeros([1, 2, 12, 2]))
+
+    def run(self, counts):
+        sequences = counts[:2] * 6, counts[:1], self.calls[:1] * 6
+        increment(self.calls)
+        x = embedding_gather(counts, self.table) / 64
+        x = causal_conv1d(x, self.table[:4] / 16, None, self.conv_state, *sequences)
+        heads, b, scalars = x.reshape([-1, 2, 2]), x.reshape([-1, 1, 4]), self.table[0, :2]
+        y = selective_scan(
+            heads, x[:, :2], -scalars, b, b, scalars, scalars, self.scan_state, *sequences
+        )
+        y = cached_attention(heads, heads, y, self.keys, self.values, *sequences)
+        return gated_rms_norm(y.reshape([-1, 4]), x, self.table[1])
+
+
 class WriteThroughAReshape(Step):
     def run(self, counts):
         increment(counts.reshape([-1, 1]))
@@ -117,4 +149,5 @@ WRITING = [
     WriteThroughSlices,
     WriteInABranch,
     WriteInALoop,
+    LayersWithState,
 ]

@@ -18,8 +18,6 @@ device, a sequence's results are the same bit for bit however it is chunked or b
 
 from __future__ import annotations
 
-import math
-
 from fastdeploy._dispatch import Tensor, call
 
 __all__ = ["causal_conv1d", "gated_rms_norm", "selective_scan"]
@@ -76,7 +74,7 @@ def selective_scan(
     past_lens: Tensor,
     *,
     dt_min: float = 0.0,
-    dt_max: float = math.inf,
+    dt_max: float = float("inf"),  # to_static evaluates defaults without this module's imports
 ) -> Tensor:
     """Runs the Mamba-2 recurrence. For each head, token by token:
 
