@@ -1,0 +1,16 @@
+"""Language models on the kernels, as Paddle layers for inference."""
+
+from fastdeploy.models._config import TransformerConfig
+from fastdeploy.models._gpt import GPTModel
+from fastdeploy.models._inference_params import InferenceParams
+from fastdeploy.models._mamba import MambaModel, mamba_stack_spec
+from fastdeploy.models._pretrained import load_pretrained
+
+__all__ = [
+    "GPTModel",
+    "InferenceParams",
+    "MambaModel",
+    "TransformerConfig",
+    "load_pretrained",
+    "mamba_stack_spec",
+]

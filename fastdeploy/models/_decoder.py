@@ -1,0 +1,81 @@
+"""The embedding and the stack of layers, on packed tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from paddle import nn
+
+from fastdeploy._dispatch import Tensor
+from fastdeploy.models._config import TransformerConfig
+from fastdeploy.models._parts import Branch, Table, hidden_norm
+from fastdeploy.models._rotary import Rotary
+from fastdeploy.models._step import Caches, Step
+
+
+class Embedding(nn.Layer):
+    def __init__(self, config: TransformerConfig, vocab_size: int, positions: int | None) -> None:
+        super().__init__()
+        self.word_embeddings = Table(config, vocab_size)
+        self.position_embeddings = Table(config, positions) if positions else None
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        words, learned = self.word_embeddings(ids), self.position_embeddings
+        return words if learned is None else words.add_(learned(positions))
+
+
+class DecoderLayer(nn.Layer):
+    """Attention and then an MLP in a GPT; a single branch in a hybrid."""
+
+    def __init__(
+        self, config: TransformerConfig, layer_number: int, branches: Sequence[type[Branch]]
+    ) -> None:
+        super().__init__()
+        self.layer_number = layer_number
+        self.fp32_residual, self.params_dtype = config.fp32_residual_connection, config.params_dtype
+        for branch in branches:
+            self.add_sublayer(branch.key, branch(config, layer_number))
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        for branch in self._sub_layers.values():
+            if self.fp32_residual:
+                update = branch(hidden.astype(self.params_dtype), step)
+                hidden = hidden.astype("float32") + update.astype("float32")
+            else:
+                hidden = branch(hidden, step).add_(hidden)
+        return hidden
+
+
+class Decoder(nn.Layer):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layout: Sequence[Sequence[type[Branch]]],
+        rotary: Rotary | None,
+        post_process: bool,
+    ) -> None:
+        super().__init__()
+        self.layers = nn.LayerList(
+            DecoderLayer(config, number, branches) for number, branches in enumerate(layout, 1)
+        )
+        self.final_norm = hidden_norm(config) if post_process else None
+        self.rotary = rotary
+        self.input_tensor: Tensor | None = None
+
+    def branches(self) -> list[Branch]:
+        return [branch for layer in self.layers for branch in layer.children()]
+
+    def new_caches(self, slots: int, length: int) -> Caches:
+        return {
+            branch.layer_number: cache
+            for branch in self.branches()
+            if (cache := branch.new_cache(slots, length)) is not None
+        }
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        """Stops before `final_norm`, which only the rows that reach the head need."""
+        if self.rotary is not None:
+            step.rotation = self.rotary(step.positions)
+        for layer in self.layers:
+            hidden = layer(hidden, step)
+        return hidden

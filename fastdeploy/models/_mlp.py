@@ -1,0 +1,27 @@
+"""The feed-forward branch."""
+
+from __future__ import annotations
+
+from fastdeploy._dispatch import Tensor
+from fastdeploy.models._config import TransformerConfig
+from fastdeploy.models._parts import Branch, Linear, output_initializer
+from fastdeploy.models._step import Step
+from fastdeploy.ops.gpu._layers import activate
+
+
+class MLP(Branch):
+    """When gated, `up_proj` has the gate's columns and then the linear ones."""
+
+    key = "mlp"
+
+    def __init__(self, config: TransformerConfig, layer_number: int) -> None:
+        super().__init__(config, layer_number)
+        hidden, bias = config.hidden_size, config.add_bias_linear
+        width = config.ffn_hidden_size or 4 * hidden
+        self.activation, self.gated = config.activation_func, config.gated_linear_unit
+        self.up_proj = Linear(config, [hidden, 2 * width if self.gated else width], bias)
+        self.down_proj = Linear(config, [width, hidden], bias, output_initializer(config))
+
+    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+        wide = self.up_proj(self.input_norm(hidden))
+        return self.down_proj(activate(wide, self.activation, gated=self.gated))

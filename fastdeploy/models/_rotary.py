@@ -1,0 +1,59 @@
+"""Rotary positions: the angle by which each pair of a head's channels turns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from fastdeploy._checks import check_choice, check_real
+from fastdeploy._dispatch import Tensor
+from fastdeploy.models._device import device_of
+
+_SCALING_KEYS = {
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+}
+
+
+class Rotary:
+    """Not a layer, so that casting a model to 16 bits leaves the frequencies in float32."""
+
+    def __init__(self, head_dim: int, base: float, scaling: Mapping[str, Any] | None) -> None:
+        check_real("rotary_base", base, 1, math.inf)
+        if head_dim % 2:
+            raise ValueError(f"rotary positions need an even head size, got {head_dim}")
+        # Checkpoints were trained on frequencies rounded in just this way.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        frequencies = 1 / (float(base) ** exponents.astype(np.float64)).astype(np.float32)
+        self._frequencies = _scaled(frequencies, **scaling) if scaling else frequencies
+        self._by_device: dict[str, Tensor] = {}
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, float32 [T, head_dim / 2]."""
+        device = device_of(positions)
+        if device not in self._by_device:
+            self._by_device[device] = paddle.to_tensor(self._frequencies, place=positions.place)
+        angles = positions.astype("float32").unsqueeze_(1) * self._by_device[device]
+        return angles.cos(), angles.sin()
+
+
+def _scaled(
+    frequencies: NDArray[np.float32], rope_type: str | None = None, **options: float
+) -> NDArray[np.float32]:
+    check_choice("rope_type", rope_type, _SCALING_KEYS)
+    if options.keys() != (wanted := _SCALING_KEYS[str(rope_type)]):
+        raise ValueError(f"{rope_type} rope scaling takes {sorted(wanted)}, got {sorted(options)}")
+    for name, value in options.items():
+        check_real(name, value, 1e-6, math.inf)
+    slowed = frequencies / options["factor"]
+    if rope_type == "linear":
+        return slowed.astype(np.float32)
+    # A pair that turns many times over the original context keeps its speed.
+    turns = options["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.interp(turns, [options["low_freq_factor"], options["high_freq_factor"]], [0, 1])
+    return (kept * frequencies + (1 - kept) * slowed).astype(np.float32)
