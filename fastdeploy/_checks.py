@@ -22,5 +22,5 @@ def check_real(name: str, value: object, low: float, high: float) -> None:
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
+    if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -39,7 +39,7 @@ class SelfAttention(Branch):
         first_key, first_value = self.heads, self.heads + self.kv_heads
         qkv = self.qkv_proj(self.input_norm(hidden)).reshape_([0, -1, self.head_dim])
         if step.rotation is not None:
-            rotate(qkv[:, :first_value], *step.rotation)
+            rotate(qkv, *step.rotation, first_value)
         q, k, v = qkv[:, :first_key], qkv[:, first_key:first_value], qkv[:, first_value:]
         cache = step.caches[self.layer_number]
         mixed = cached_attention(

@@ -6,8 +6,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from fastdeploy._checks import check_choice, check_int, check_real
+from fastdeploy.ops.gpu._layers import ACTIVATIONS
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
 DTYPES = ("float32", "float16", "bfloat16")
 
 
