@@ -1,4 +1,4 @@
-"""Checks of plain Python arguments. Each error names the argument, what it must be and what came."""
+"""Checks of plain Python arguments. An error names the argument, the rule and the value."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from fastdeploy.ops.gpu._layers import rotate
 
 
 class SelfAttention(Branch):
-    """`qkv_proj` has the columns of every query head, then every key head, then every value head."""
+    """`qkv_proj` has the columns of all query heads, then all key heads, then all value heads."""
 
     key = "self_attention"
 

@@ -67,7 +67,9 @@ class Checkpoint:
         if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
             files = sorted(set(self._json(_INDEX).get("weight_map", {}).values()))
             if not files or any(Path(file).name != file for file in files):
-                raise ValueError(f"the weight_map of {self.folder / _INDEX} must name files beside it")
+                raise ValueError(
+                    f"the weight_map of {self.folder / _INDEX} must name files beside it"
+                )
         if self._is_on_hub:
             self._fetch(files)
         return Tensors([self._path(file) for file in files])
@@ -106,7 +108,7 @@ def _untag_float(entry: dict[str, Any]) -> Any:
 
 
 class Tensors:
-    """The tensors of some safetensors files. Shapes are known at once, and data is read on demand."""
+    """The tensors of some safetensors files. Shapes are read at once, data on demand."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.shapes: dict[str, list[int]] = {}

@@ -82,7 +82,9 @@ class TransformerConfig:
         dt_min, dt_max = self.mamba_dt_limit
         check_real("mamba_dt_limit[0]", dt_min, 0, math.inf)
         check_real("mamba_dt_limit[1]", dt_max, dt_min, math.inf)
-        quotient("num_attention_heads", self.num_attention_heads, "num_query_groups", kv_heads(self))
+        quotient(
+            "num_attention_heads", self.num_attention_heads, "num_query_groups", kv_heads(self)
+        )
         attention_head_dim(self)
 
 

@@ -78,8 +78,8 @@ class LanguageModel(nn.Layer):
         Args:
             input_ids: [b, s]. Without `pre_process`, the tensor from `set_input_tensor` is read.
             position_ids: [b, s]. By default they count on from the cached tokens.
-            attention_mask: bool, broadcast to [b, heads, s, cached + s]. True hides a key. Attention
-                is causal besides, and a query whose keys are all hidden ignores the mask.
+            attention_mask: bool, broadcast to [b, heads, s, cached + s]. True hides a key.
+                Attention is causal besides, and a query with every key hidden ignores the mask.
             labels: [b, s], not shifted.
             inference_params: Caches to continue from and add to.
 
@@ -89,7 +89,9 @@ class LanguageModel(nn.Layer):
         """
         with on_device(self._device()):
             with paddle.no_grad():
-                output = self._run(input_ids, position_ids, attention_mask, labels, inference_params)
+                output = self._run(
+                    input_ids, position_ids, attention_mask, labels, inference_params
+                )
             if paddle.is_grad_enabled():
                 # The kernels record no graph, so a backward pass would silently do nothing.
                 output.stop_gradient = False

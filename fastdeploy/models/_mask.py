@@ -13,7 +13,9 @@ def hidden_keys(mask: Tensor | None, batch: int, heads: int, new: int, past: int
         return None
     if not isinstance(mask, paddle.Tensor) or mask.dtype != paddle.bool:
         got = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"attention_mask must be a bool Paddle tensor (True hides a key), got {got}")
+        raise TypeError(
+            f"attention_mask must be a bool Paddle tensor (True hides a key), got {got}"
+        )
     if mask.all().item() or not mask.any().item():
         return None
     full = [batch, heads, new, past + new]

@@ -107,7 +107,8 @@ def _merge_tied_head(stored: dict[str, str], tensors: Tensors, blueprint: Bluepr
     """A tied table may be saved under either name or both. If the two differ, it is not tied."""
     table = f"{blueprint.modules['embedding.word_embeddings']}.weight"
     if _HEAD in stored:
-        if table in stored and not np.array_equal(*(tensors.read(stored[n]) for n in (table, _HEAD))):
+        head = tensors.read(stored[_HEAD])
+        if table in stored and not np.array_equal(tensors.read(stored[table]), head):
             return False
         stored[table] = stored.pop(_HEAD)
     return True
@@ -151,7 +152,9 @@ def _check_inventory(
     if missing := [name for name in wanted if name not in stored]:
         raise ValueError(f"{checkpoint} lacks the tensors {listed(missing)}")
     if unused := [full_name for name, full_name in stored.items() if name not in wanted]:
-        raise ValueError(f"{checkpoint} has tensors that its config has no use for: {listed(unused)}")
+        raise ValueError(
+            f"{checkpoint} has tensors that its config has no use for: {listed(unused)}"
+        )
     for name, shape in wanted.items():
         if (found := tensors.shapes[stored[name]]) != shape:
             raise ValueError(

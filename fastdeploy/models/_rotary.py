@@ -29,7 +29,7 @@ class Rotary:
             raise ValueError(f"rotary positions need an even head size, got {head_dim}")
         # Checkpoints were trained on frequencies rounded in just this way.
         exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        frequencies = 1 / (float(base) ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
         self._frequencies = _scaled(frequencies, **scaling) if scaling else frequencies
         self._by_device: dict[str, Tensor] = {}
 

@@ -11,7 +11,10 @@ from tests.parity import FLOATS, LAYOUTS, OpTest, f32, on_backends
 
 def rounding_of(dtype):
     """One unit in the last place of a 16-bit result; a few in float32."""
-    return {"rtol": {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}[dtype.name], "atol": 2e-6}
+    return {
+        "rtol": {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}[dtype.name],
+        "atol": 2e-6,
+    }
 
 
 @mock.patch.multiple(reference, create=True, activate=_layers.activate, rotate=_layers.rotate)

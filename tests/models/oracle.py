@@ -1,0 +1,65 @@
+"""Small random models in transformers, which defines what a checkpoint means."""
+
+import functools
+
+import torch
+import transformers
+
+VOCAB = 260
+_COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+_CONFIGS = {
+    "gpt2": {"n_layer": 2, "n_embd": 24, "n_head": 3, "n_positions": 96},
+    "llama": {
+        "num_hidden_layers": 2,
+        "hidden_size": 24,
+        "intermediate_size": 40,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 400,
+    },
+    "mamba2": {
+        "num_hidden_layers": 2,
+        "hidden_size": 24,
+        "num_heads": 8,
+        "head_dim": 6,
+        "n_groups": 2,
+        "state_size": 10,
+        "chunk_size": 8,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*-M",
+        "hidden_size": 24,
+        "intermediate_size": 40,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 6,
+        "n_groups": 2,
+        "ssm_state_size": 10,
+        "chunk_size": 8,
+        "use_mamba_kernels": False,
+    },
+}
+KINDS = list(_CONFIGS)
+
+transformers.logging.disable_progress_bar()
+
+
+def random_model(kind, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | _CONFIGS[kind] | options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    # Fresh models have zero biases, unit norms and tiny weights, which would hide faults.
+    for value in model.parameters():
+        value += 0.2 * torch.randn_like(value)
+    return model
+
+
+shared_model = functools.cache(random_model)
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.as_tensor(ids), use_cache=False).logits.float().numpy()
