@@ -1,1 +1,17 @@
 """Kernels for the token path of LLM inference. The ops are in `fastdeploy.ops.gpu`."""
+
+from typing import TYPE_CHECKING
+
+__all__ = ["LLM", "SamplingParams"]
+
+if TYPE_CHECKING:
+    from fastdeploy.engine import LLM, SamplingParams
+else:
+
+    def __getattr__(name: str) -> object:
+        # The engine needs Paddle, and the ops must import without it.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from fastdeploy import engine
+
+        return getattr(engine, name)

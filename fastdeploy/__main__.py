@@ -1,0 +1,5 @@
+import sys
+
+from fastdeploy.cli import main
+
+sys.exit(main())

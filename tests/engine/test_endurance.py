@@ -1,0 +1,78 @@
+"""One LLM through interruptions, failures, threads and many requests."""
+
+import itertools
+import math
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from fastdeploy import LLM
+from tests.engine.test_generate import LONG, MIXED, PROMPTS
+
+
+@pytest.mark.parametrize(("kind", "drafts"), [("nemotron_h", 0), ("llama", 2)])
+def test_ctrl_c_at_any_point(kind, drafts, folder_of):
+    llm = LLM(folder_of(kind), max_num_seqs=2, num_draft_tokens=drafts)
+    params = replace(LONG, max_tokens=3)
+    expected = llm.generate(PROMPTS[:3], params)
+    for count in itertools.count(5, 97):
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument, calls=calls, count=count):
+            if event == "call" and next(calls) == count:
+                signal.raise_signal(signal.SIGINT)
+
+        # A shell starts background jobs with the signal ignored.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.setprofile(interrupt)
+        try:
+            llm.generate(PROMPTS[:3], params)
+            break
+        except KeyboardInterrupt:
+            assert llm.generate(PROMPTS[:3], params) == expected
+        finally:
+            sys.setprofile(None)
+            signal.signal(signal.SIGINT, handler)
+    assert count > 1000
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_after_a_failed_or_abandoned_request(llm, drafts):
+    llm.num_draft_tokens = drafts
+    expected = llm.generate(PROMPTS, MIXED)
+    unfinished = llm.stream(PROMPTS, MIXED)
+    next(unfinished)
+    hopeless = replace(LONG, allowed_token_ids=[3], logit_bias={3: -math.inf})
+    with pytest.raises(RuntimeError, match="prompt 1: no token can be drawn"):
+        llm.generate(["a", "b"], [LONG, hopeless])
+    assert llm.generate(PROMPTS, MIXED) == expected
+    results = sorted((item.index, item.result) for item in unfinished if item.result)
+    assert [result for _, result in results] == expected
+
+
+def test_threads_share_an_llm(folder_of):
+    llm = LLM(folder_of("nemotron_h"))
+    with ThreadPoolExecutor(4) as pool:
+        results = [result for (result,) in pool.map(llm.generate, PROMPTS, MIXED)]
+    assert results == llm.generate(PROMPTS, MIXED)
+
+
+@pytest.mark.skipif(not os.environ.get("FASTDEPLOY_TEST_LONG"), reason="set FASTDEPLOY_TEST_LONG=1")
+@pytest.mark.parametrize(("kind", "drafts"), [("nemotron_h", 0), ("llama", 3)])
+def test_memory_is_flat_over_2000_requests(kind, drafts, folder_of):
+    llm = LLM(folder_of(kind), max_num_seqs=3, num_draft_tokens=drafts)
+    params = [*MIXED[:3], replace(LONG, logprobs=2, max_tokens=4, stop="zz", seed=None)]
+
+    def resident_after(requests):
+        for number in range(0, requests, len(params)):
+            llm.generate([f"{number} {prompt}" for prompt in PROMPTS[:4]], params)
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    before, blocks = resident_after(400), sys.getallocatedblocks()
+    assert resident_after(2000) - before < 2**20
+    assert sys.getallocatedblocks() - blocks < 2000  # under one object a request
