@@ -1,7 +1,7 @@
 """Rows of logits for benchmarks and tests.
 
-data/gpt2_logits.npy holds GPT-2's next-token logits after each of PROMPTS, so that a machine with no
-network has real rows. `python -m benchmarks.logits` writes it again.
+data/gpt2_logits.npy holds GPT-2's next-token logits after each of PROMPTS, so that a machine with
+no network has real rows. `python -m benchmarks.logits` writes it again.
 """
 
 from __future__ import annotations

@@ -95,7 +95,7 @@ struct ShardParams {
   SampleOptions options;
   int vocab_start;
   // Each row's first keys over all ranks, in order, and the messages since, as [rounds * ranks *
-  // B]. Without the keys, the output is this shard's own first keys.
+  // B]. Without the keys, the output is the seed that this rank drew, and then its own first keys.
   Matrix<const int64_t> top_keys, messages;
   int64_t num_ranks;
   Matrix<int64_t> out;
@@ -110,7 +110,10 @@ struct ShardParams {
     const Key own_best = is_valid ? row.scan(input) : kNoKey;
     if (!row.continue_alone()) return;
     const Vector<int64_t> reply = out[item];
-    if (top_keys.cols == 0) return list_first_keys(row, own_best, reply);
+    if (top_keys.cols == 0) {
+      if (row.leads()) reply.set(0, options.seed.scalar);
+      return list_first_keys(row, own_best, {reply.data + 1, reply.size - 1});
+    }
 
     if (row.leads()) {
       for (int word = 1; word < reply.size; ++word) reply.set(word, 0);

@@ -43,8 +43,8 @@ def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
         top_k: An entry for each row.
 
     Returns:
-        A new float32 [B, V]. A row is copied unchanged if k is not between 1 and V - 1, or if it has
-        fewer than k positive values, a NaN or an infinity.
+        A new float32 [B, V]. A row is copied unchanged if k is not between 1 and V - 1, or if it
+        has fewer than k positive values, a NaN or an infinity.
 
     >>> import numpy as np
     >>> top_k_renorm_probs(np.array([[3, 0.5, 1]], np.float32), np.array([2])).tolist()

@@ -75,7 +75,6 @@ def sample(
     >>> sample(np.array([[1, 4, 2], [3, 0, 3]], np.float32), temperature=0).tolist()
     [1, 0]
     """
-    # Spelled out, since passing through _options would add a third to a small call's time.
     return call(
         "sample", logits, temperature, top_k, top_p, min_p, seed, position,
         repetition_penalty, frequency_penalty, presence_penalty,
@@ -86,12 +85,12 @@ def sample(
 _DEFAULTS: dict[str, Any] = dict(sample.__kwdefaults__ or {})
 
 
-def _options(op: str, given: dict[str, Any]) -> list[Any]:
+def all_options(op: str, given: dict[str, Any]) -> dict[str, Any]:
     """`sample`'s options in order, with its defaults for those not given."""
     for name in given:
         if name not in _DEFAULTS:
             raise TypeError(f"{op}() got an unexpected keyword argument '{name}'")
-    return [given.get(name, default) for name, default in _DEFAULTS.items()]
+    return _DEFAULTS | given
 
 
 def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> Sampled:
@@ -103,17 +102,17 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
         **options: Any of `sample`'s.
 
     Returns:
-        A named tuple: `ids` int64 [B], `logprob` float32 [B], `rank` int64 [B] from 1, and `top_ids`
-        and `top_logprobs` [B, num_logprobs] in rank order. Columns beyond a row's finite logits
-        hold -1 and -inf. Where the id is -1, or the raw row has a NaN or +inf, `logprob` is NaN and
-        `rank` 0.
+        A named tuple: `ids` int64 [B], `logprob` float32 [B], `rank` int64 [B] from 1, and
+        `top_ids` and `top_logprobs` [B, num_logprobs] in rank order. Columns beyond a row's finite
+        logits hold -1 and -inf. Where the id is -1, or the raw row has a NaN or +inf, `logprob` is
+        NaN and `rank` 0.
 
     >>> import numpy as np
     >>> result = sample_with_logprobs(np.array([[0, 5, 5]], np.float32), 2, temperature=0)
     >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
     ([1], [1], [[1, 2]])
     """
-    ids = call("sample", logits, *_options("sample_with_logprobs", options))[0]
+    ids = call("sample", logits, *all_options("sample_with_logprobs", options).values())[0]
     return Sampled(ids, *call("logprobs", logits, ids, num_logprobs, options.get("vocab_size")))
 
 
@@ -128,7 +127,7 @@ def verify_drafts(
     Args:
         logits: [R, V], as `rebuild_padding` returns the rows of a speculative step.
         draft_ids: int32 or int64 [B, K].
-        seq_lens_output: [B]. Each sequence's number of rows: its drafts plus one, or 0 if it is idle.
+        seq_lens_output: [B]. Each sequence's number of rows: its drafts plus one, or 0 if idle.
         **options: Any of `sample`'s, with an entry for each sequence.
 
     Returns:
@@ -141,5 +140,5 @@ def verify_drafts(
     >>> ids.tolist(), counts.tolist()
     ([[2, 3, -1]], [2])
     """
-    values = _options("verify_drafts", options)
+    values = all_options("verify_drafts", options).values()
     return Verified(*call("verify_drafts", logits, *values, draft_ids, seq_lens_output))
