@@ -1,1 +1,5 @@
 """Embeddings and sampling over the ranks of `paddle.distributed`."""
+
+from fastdeploy.distributed.sampling import sample
+
+__all__ = ["sample"]
