@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.engine._outputs import TokenLogprobs
 from fastdeploy.engine._request import Request
-from fastdeploy.engine._upload import padded, vector
+from fastdeploy.engine._upload import padded, upload, vector
 from fastdeploy.ops.gpu import sample, sample_with_logprobs
 
 _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -53,7 +52,7 @@ def _bitmask(requests: Sequence[Request], vocab_size: int) -> Tensor:
         if ids := request.params.allowed_token_ids:
             row[:] = False
             row[list(ids)] = True
-    return paddle.to_tensor(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+    return upload(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
 
 
 def draw(

@@ -18,7 +18,7 @@ CONTINUATIONS = {
 }
 PROMPTS = [
     "The capital of France is",
-    "one two three four one two three four one two",
+    "red, green, blue, " * 4 + "red,",
     "def fibonacci(n):\n    ",
     "東京は日本の",
 ]
