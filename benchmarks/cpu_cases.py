@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import paddle
 import torch
 
 from benchmarks import samplers
-from benchmarks.harness import OURS, Run, Trial
+from benchmarks.harness import OURS, Cases, Run, Trial
 from benchmarks.logits import flat_rows, real_rows
+from benchmarks.samplers import TOP_K, TOP_P
 from fastdeploy import reference
 from fastdeploy.ops import gpu as ops
 from fastdeploy.reference._types import Array
 
-Cases: TypeAlias = Iterator[tuple[str, list[Trial]]]
-
 WIDTH = 151_936
-TOP_K: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
-TOP_P: dict[str, Any] = {"top_p": 0.9}
 
 
 @dataclass
@@ -212,7 +208,7 @@ def tiny(inputs: Inputs) -> Cases:
 
 
 def between_matmuls(inputs: Inputs) -> Cases:
-    """A head's matmul and then a draw, where two thread pools can fight. The floor is the matmul."""
+    """A matmul and then a draw, where two thread pools can fight. The floor is the matmul."""
     hidden, head = (paddle.to_tensor(flat_rows(*shape)) for shape in [(16, 256), (256, 8192)])
     logits = np.resize(inputs.rows(), (16, WIDTH))
     draw = _our_sampler(paddle.to_tensor(logits), **TOP_K)

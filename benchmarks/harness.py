@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -30,6 +30,9 @@ class Trial:
     floor: Run | None = None
 
 
+Cases: TypeAlias = Iterator[tuple[str, list[Trial]]]
+
+
 def wall_times(runs: dict[str, Run], rounds: int = 7, seconds: float = 0.01) -> dict[str, float]:
     """The median over rounds of a call's mean time. Contenders take turns, to share any noise."""
     numbers = itertools.count()
@@ -48,7 +51,7 @@ def wall_times(runs: dict[str, Run], rounds: int = 7, seconds: float = 0.01) -> 
     return {name: statistics.median(values) for name, values in means.items()}
 
 
-def measure(cases: Iterable[tuple[str, Sequence[Trial]]], timer: Timer) -> Times:
+def measure(cases: Cases, timer: Timer) -> Times:
     times: Times = {}
     for case, trials in cases:
         results = []

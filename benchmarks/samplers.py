@@ -17,6 +17,8 @@ from fastdeploy import reference
 from fastdeploy.reference._types import Array
 
 TEMPERATURE = 0.8
+TOP_K: dict[str, Any] = {"top_k": 50, "top_p": 0.9}
+TOP_P: dict[str, Any] = {"top_p": 0.9}
 
 
 def token_check(logits: Array, **options: Any) -> Callable[[str, Any], bool]:
@@ -108,7 +110,7 @@ def llama_sampler(prefix: Path, logits: Array, top_k: int = 0, top_p: float = 1)
 
 
 def decode_options(logits: Array, history: int = 2048) -> dict[str, Any]:
-    """A mask that allows nine tokens in ten, and all three penalties over a history with few repeats."""
+    """A mask that allows nine tokens in ten, and all three penalties over few repeated ids."""
     rng = np.random.default_rng(0)
     rows, width = logits.shape
     allowed = rng.random((rows, -(-width // 32) * 32), np.float32) < 0.9

@@ -1,6 +1,6 @@
 """The bytes and rounds that `fastdeploy.distributed.sample` exchanges, on real rows.
 
-python -m paddle.distributed.launch --nproc_per_node=4 --log_dir=build/log benchmarks/sampling_traffic.py
+python -m paddle.distributed.launch --nproc_per_node=4 python -m benchmarks.sampling_traffic
 """
 
 from __future__ import annotations

@@ -6,16 +6,23 @@
 namespace fd {
 namespace {
 
+// The bits of the vector at id `i` of a tile. Reading just their bytes loads a mask register
+// directly.
+FD_SHARED LaneBits bits_at(const TileBits* bits, int i) {
+  using Bytes = std::conditional_t<kLanes == 16, uint16_t, uint8_t>;
+  return load_lanes<Bytes>(reinterpret_cast<const char*>(bits) + i / 8) >> i % 8;
+}
+
 // A vector whose greatest lane is the tile's peak. Lanes that met a NaN are noted in `nans`.
 template <bool kHidesIds, class T>
-FD_SHARED Floats fold_tile(const T* tile, TileBits shown, NanWatch& nans) {
+FD_SHARED Floats fold_tile(const T* tile, const TileBits* shown, NanWatch& nans) {
   Floats highest;
   FD_UNROLL
   for (int i = 0; i < kTileSize; i += 2 * kLanes) {
     Floats a = load_floats(tile + i), b = load_floats(tile + i + kLanes);
     if constexpr (kHidesIds) {
-      a = choose(shown >> i, a, splat(-kInfinity));
-      b = choose(shown >> (i + kLanes), b, splat(-kInfinity));
+      a = choose(bits_at(shown, i), a, splat(-kInfinity));
+      b = choose(bits_at(shown, i + kLanes), b, splat(-kInfinity));
     }
     nans.watch(a, b);
     highest = i == 0 ? max_lanes(a, b) : max_lanes(highest, max_lanes(a, b));
@@ -42,16 +49,15 @@ template <bool kHidesIds, class T>
 FD_SHARED Floats dense_peaks(const CpuTiles& tiles, int first, NanWatch& nans) {
   const T* values = tiles.address<T>(first);
   return merge_tiles<kLanes>(0, [&](int i) __attribute__((always_inline)) {
-    const TileBits shown = kHidesIds ? tiles.unedited(first + i) : kWholeTile;
-    return fold_tile<kHidesIds>(values + i * kTileSize, shown, nans);
+    return fold_tile<kHidesIds>(values + i * kTileSize, tiles.shown(first + i), nans);
   });
 }
 
 // Fills `peaks`, to a whole number of vectors. Returns false if the row has a NaN.
 inline bool find_peaks(CpuTiles& tiles, float* peaks) {
   const int num_tiles = tiles.input().num_tiles();
-  NanWatch nans;
-  with_float_type(tiles.input().values.dtype, [&]<class T>(T) {
+  NanWatch nans = with_float_type(tiles.input().values.dtype, [&]<class T>(T) {
+    NanWatch nans;
     for (int first = 0; first < num_tiles; first += kLanes) {
       Floats found = splat(-kInfinity);
       if (tiles.are_dense(first, first + kLanes)) {
@@ -60,23 +66,24 @@ inline bool find_peaks(CpuTiles& tiles, float* peaks) {
       }
       store_lanes(peaks + first, found);
     }
+    return nans;
   });
 
-  tiles.evaluate_patches();
+  bool patched_to_nan = false;
+  tiles.evaluate_patches([&](unsigned tile, float value) {
+    if (value <= peaks[tile]) return;
+    peaks[tile] = value;
+    patched_to_nan |= value != value;
+  });
+
+  // What is left: the row's ends, or all of a strided row.
   for (int first = 0; first < num_tiles; first += kLanes) {
     if (tiles.are_dense(first, first + kLanes)) continue;
     for (int tile = first; tile < lesser(first + kLanes, num_tiles); ++tile) {
-      peaks[tile] = max_of(fold_tile<false>(tiles.read(tile), kWholeTile, nans));
+      peaks[tile] = max_of(fold_tile<false>(tiles.read(tile), nullptr, nans));
     }
   }
-  bool has_nan = nans.any();
-  const int first_tile = tiles.input().first_tile();
-  for (const Patch& patch : tiles.patches()) {
-    float& peak = peaks[patch.id() / kTileSize - first_tile];
-    peak = greater(patch.value, peak);
-    has_nan |= patch.value != patch.value;
-  }
-  return !has_nan;
+  return !nans.any() && !patched_to_nan;
 }
 
 }  // namespace

@@ -30,7 +30,8 @@ std::unique_ptr<T[]> uninitialised(int64_t count) {
 class CpuTiles {
  public:
   explicit CpuTiles(const RowsShape& shape)
-      : marks_(uninitialised<uint64_t>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
+      : shown_(uninitialised<TileBits>(shape.max_tiles())),
+        marks_(uninitialised<TileBits>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
         starts_(uninitialised<int>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
         patches_(uninitialised<Patch>(shape.max_patches())),
         table_{marks_.get(), starts_.get(), patches_.get()} {}
@@ -40,11 +41,11 @@ class CpuTiles {
     origin_ = input.first_tile() * kTileSize;
     num_patches_ = 0;
     if (input.edits.num_ids() > 0 && input.values.size > 0) build_patches();
+    if (hides_ids()) find_shown();
   }
 
   const RowInput& input() const { return input_; }
   int first_id(int tile) const { return origin_ + tile * kTileSize; }
-  std::span<const Patch> patches() const { return {patches_.get(), size_t(num_patches_)}; }
   bool hides_ids() const { return num_patches_ > 0 || input_.edits.bitmask.size > 0; }
 
   // Whether tiles [begin, end) lie whole and contiguous in memory.
@@ -58,16 +59,8 @@ class CpuTiles {
     return reinterpret_cast<const T*>(input_.values.data) + (first_id(tile) - input_.first_id);
   }
 
-  // The ids whose stored value stands: allowed, and not patched.
-  FD_SHARED TileBits unedited(int tile) const {
-    TileBits bits = num_patches_ > 0 ? ~table_.marks[tile] : kWholeTile;
-    if (const auto& mask = input_.edits.bitmask; mask.size > 0) {
-      const int64_t word = first_id(tile) / 32;
-      const uint32_t low = mask[word], high = mask[lesser(word + 1, mask.size - 1)];
-      bits &= TileBits{high} << 32 | low;
-    }
-    return bits;
-  }
+  // If hides_ids(), those whose stored value stands: allowed, and not patched.
+  const TileBits* shown(int tile) const { return shown_.get() + tile; }
 
   // The tile's 64 values, until the next call. Ids that are masked or outside the row are -inf.
   FD_SHARED const float* read(int tile) {
@@ -78,9 +71,48 @@ class CpuTiles {
     return buffer_;
   }
 
+  // Gives the patches their values, and calls visit(tile, value) for each. It follows the scan,
+  // which leaves the row in the cache.
+  template <class Visit>
+  FD_SHARED void evaluate_patches(Visit visit) {
+    if (num_patches_ == 0) return;
+    const Edits edits = input_.edits;
+    const std::span<Patch> patches(table_.patches, num_patches_);
+    with_float_type(input_.values.dtype, [&, first_id = input_.first_id]<class T>(T) {
+      const Vector<T> values = input_.values.as<T>();
+      for (Patch& patch : patches) {
+        // An index, since a branch on the mask would often be mispredicted.
+        const float choices[] = {-kInfinity, to_float(values[patch.id() - first_id])};
+        patch.value = choices[is_allowed(edits.bitmask, patch.id())];
+      }
+    });
+    for_each_id(edits.bias_ids, [&](int64_t i, unsigned place) {
+      float& value = patches[table_.slot(place)].value;
+      value = add_bias(value, edits.bias_values.number(i));
+    });
+    for (Patch& patch : patches) patch.penalise(edits);
+    const unsigned origin = origin_;
+    for (const Patch& patch : patches) visit((patch.id() - origin) / kTileSize, patch.value);
+  }
+
  private:
+  void find_shown() {
+    const int num_tiles = input_.num_tiles();
+    TileBits* const shown = shown_.get();
+    std::fill_n(shown, num_tiles, kWholeTile);
+    const Vector<const int32_t> mask = input_.edits.bitmask;
+    const int first_word = origin_ / 32;
+    const int64_t num_words = lesser<int64_t>(2 * num_tiles, mask.size - first_word);
+    for (int64_t i = 0; i < num_words; ++i) {
+      store_lanes(reinterpret_cast<char*>(shown) + 4 * i, mask[first_word + i]);
+    }
+    if (num_patches_ == 0) return;
+    const TileBits* const marks = table_.marks;
+    for (int tile = 0; tile < num_tiles; ++tile) shown[tile] &= ~marks[tile];
+  }
+
   void fill_buffer(int tile) {
-    const TileBits shown = unedited(tile);
+    const TileBits shown = hides_ids() ? shown_[tile] : kWholeTile;
     with_float_type(input_.values.dtype, [&]<class T>(T) {
       if (are_dense(tile, tile + 1)) {
         for (int i = 0; i < kTileSize; i += kLanes) {
@@ -128,43 +160,23 @@ class CpuTiles {
       count += count_bits(table.marks[tile]);
     }
     num_patches_ = count;
-    std::fill_n(table.patches, count, Patch{});
+    memset(table.patches, 0, count * sizeof(Patch));
 
-    const auto note = [&, origin = origin_](const AnyVector& ids, uint32_t seen, uint32_t times) {
+    // Biases go first, since the other lists overwrite their word with one that says `seen`.
+    const auto note = [&, origin = origin_](const AnyVector& ids, uint32_t seen, auto is_counted) {
       for_each_id(ids, [&](int64_t, unsigned place) {
         Patch& patch = table.patches[table.slot(place)];
-        patch.id_and_seen |= (origin + place) | seen;
-        patch.count += times;
+        patch.id_and_seen = (origin + place) | seen;
+        if (is_counted) ++patch.count;
       });
     };
-    note(edits.bias_ids, 0, 0);
-    note(edits.prompt_ids, Patch::kSeen, 0);
-    note(edits.output_ids, Patch::kSeen, 1);
-    note(edits.draft_ids, Patch::kSeen, 1);
+    note(edits.bias_ids, 0, std::false_type{});
+    note(edits.prompt_ids, Patch::kSeen, std::false_type{});
+    note(edits.output_ids, Patch::kSeen, std::true_type{});
+    note(edits.draft_ids, Patch::kSeen, std::true_type{});
   }
 
- public:
-  // Gives the patches their values. It follows the scan, which leaves the row in the cache.
-  void evaluate_patches() {
-    if (num_patches_ == 0) return;
-    const Edits edits = input_.edits;
-    const std::span<Patch> patches(table_.patches, num_patches_);
-    with_float_type(input_.values.dtype, [&]<class T>(T) {
-      const Vector<T> values = input_.values.as<T>();
-      for (Patch& patch : patches) {
-        const float stored = to_float(values[patch.id() - input_.first_id]);
-        patch.value = is_allowed(edits.bitmask, patch.id()) ? stored : -kInfinity;
-      }
-    });
-    for_each_id(edits.bias_ids, [&](int64_t i, unsigned place) {
-      float& value = patches[table_.slot(place)].value;
-      value = add_bias(value, edits.bias_values.number(i));
-    });
-    for (Patch& patch : patches) patch.penalise(edits);
-  }
-
- private:
-  const std::unique_ptr<uint64_t[]> marks_;
+  const std::unique_ptr<TileBits[]> shown_, marks_;
   const std::unique_ptr<int[]> starts_;
   const std::unique_ptr<Patch[]> patches_;
   const PatchTable table_;

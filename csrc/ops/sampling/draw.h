@@ -20,19 +20,27 @@ struct DrawOptions {
 // each round leaves a part of the mass that is uniform in size: 1 + ln(1 / top_p) rounds on
 // average.
 //
-// The mass is that of the tokens from `mass_floor` up. `first_above(key)` is the floor of the
-// tokens that count as ranked before `key`.
+// The mass is that of the tokens from `mass_floor` up.
+// `first_above(key)` is the floor of the tokens that count as ranked before `key`.
 template <class Row, class Weights, class FirstAbove>
 FD_TWIN Key race_within_top_p(Row& row, const Track<Weights>& track, Key best, Key floor,
                               Key mass_floor, float top_p, FirstAbove first_above) {
+  // A row's likely tokens lie in few tiles and hold most of its mass, so their sum settles most
+  // draws. The rest is weighed only if it could matter.
+  Key weighed_floor = mass_floor == kLowestFloor ? track.weights.likely_floor() : mass_floor;
   Mass total = 0;
   while (true) {
     const Key winner = row.race(floor, track).key;
     floor = first_above(winner);
     if (top_p == 1 || floor > best) return winner;
-    if (total == 0) total = row.weigh(mass_floor, track.weights);
-    const Mass before = row.weigh(floor, track.weights);
-    if (static_cast<double>(before) < top_p * static_cast<double>(total)) return winner;
+    const double before = static_cast<double>(row.weigh(floor, track.weights));
+    while (true) {
+      if (total == 0) total = row.weigh(weighed_floor, track.weights);
+      if (before < top_p * static_cast<double>(total)) return winner;
+      if (weighed_floor == mass_floor) break;
+      weighed_floor = mass_floor;
+      total = 0;
+    }
   }
 }
 

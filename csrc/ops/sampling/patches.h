@@ -36,13 +36,13 @@ struct PatchTable {
   Patch* patches;
 
   // `place` counts ids from the start of the row's first tile.
-  FD_SHARED int slot(int place) const {
+  FD_SHARED int slot(unsigned place) const {
     const uint64_t earlier = (uint64_t{1} << place % kTileSize) - 1;
     return starts[place / kTileSize] + count_bits(marks[place / kTileSize] & earlier);
   }
 };
 
-FD_SHARED bool is_allowed(const Vector<const int32_t>& bitmask, int id) {
+FD_SHARED bool is_allowed(const Vector<const int32_t>& bitmask, unsigned id) {
   return bitmask.size == 0 || (bitmask[id / 32] >> id % 32 & 1);
 }
 

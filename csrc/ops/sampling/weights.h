@@ -11,6 +11,11 @@ namespace fd {
 using Mass = uint64_t;
 inline constexpr int kMassBits = 63 - kIdBits;
 
+// A token counts as likely down to a weight of 2^-kLikelyBits. Only speed depends on it.
+inline constexpr int kLikelyBits = 12;
+
+FD_SHARED Key floor_at(float value) { return greater(last_tie(key_of(value, 0)), kLowestFloor); }
+
 struct LogitWeights {
   float best, scale;
 
@@ -29,6 +34,8 @@ struct LogitWeights {
   FD_SHARED Real mass(Real value) const {
     return exact_exp2(log_weight(value), kMassBits);
   }
+
+  FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale); }
 };
 
 struct ProbabilityWeights {
@@ -43,6 +50,8 @@ struct ProbabilityWeights {
   FD_SHARED Real mass(Real value) const {
     return greater(value / best, Real{}) * static_cast<float>(Mass{1} << kMassBits);
   }
+
+  FD_SHARED Key likely_floor() const { return floor_at(best / (1 << kLikelyBits)); }
 };
 
 // Sums masses, each rounded to the nearest integer, in two 32-bit halves: vector units convert and

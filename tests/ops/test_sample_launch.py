@@ -1,0 +1,82 @@
+"""What `sample` costs on a GPU, by the emulator's counts, and that its launch changes no token."""
+
+import os
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.logits import real_rows
+from benchmarks.samplers import decode_options
+from fastdeploy.ops.gpu import sample, sample_with_logprobs, verify_drafts
+from tests.parity import FLOATS, OpTest, f32, i32, i64, on_backends
+
+WIDTH = 128256
+
+
+def every_option(rows):
+    bias = dict(bias_ids=i64([[1, 2]] * len(rows)), bias_values=f32([[1, -np.inf]] * len(rows)))
+    return decode_options(rows) | bias | dict(temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
+
+
+class Launch(OpTest):
+    def counts(self, op, *args, **options):
+        with self.backend.emulator.counting() as counts:
+            self.call(op, *args, **options)
+        return counts
+
+    @on_backends("emulator")
+    def test_one_launch_and_no_sync(self):
+        rows = real_rows()[:2]
+        options = every_option(rows) | dict(seed=i64([1, 2]), position=i32([3, 4]))
+        for op, args, launches in [
+            (sample, [], 1),
+            (sample_with_logprobs, [3], 2),
+            (verify_drafts, [i64([[5], [6]]), i32([2, 0])], 3),
+        ]:
+            with self.backend.emulator.capturing():
+                counts = self.counts(op, rows, *args, **options)
+            self.assertEqual((counts["launches"], counts["syncs"]), (launches, 0))
+
+    @on_backends("emulator")
+    def test_a_graph_cannot_freeze_a_random_seed(self):
+        with self.backend.emulator.capturing():
+            self.assert_refused(ValueError, "would replay one random seed", sample, f32([[1, 2]]))
+
+    @on_backends("emulator")
+    def test_real_rows_are_read_about_once(self):
+        rows = real_rows(WIDTH).astype(FLOATS[2])
+        for options, most in [(dict(top_k=50, top_p=0.9), 1.3), (dict(top_p=0.9), 2.5)]:
+            counts = self.counts(sample, rows, temperature=0.8, seed=0, **options)
+            self.assertLessEqual(counts["loaded_bytes"] / rows.nbytes, most)
+
+    @on_backends("emulator")
+    def test_small_batches_spread_over_an_h100(self):
+        if self.backend.card == "hopper":
+            for batch, blocks in [(1, 8), (8, 64), (32, 128), (64, 128), (132, 132)]:
+                rows = np.zeros((batch, WIDTH), FLOATS[2])
+                counts = self.counts(sample, rows, temperature=f32([-1] * batch), seed=0)
+                self.assertEqual(counts["blocks"], blocks)
+
+    @on_backends("emulator", "torch-gpu")
+    def test_any_launch_shape_gives_the_same_tokens(self):
+        rows = real_rows(9000)[4:6]
+        for shape in ["32,8", "128,2", "512,1", "256,4"]:
+            with mock.patch.dict(os.environ, FASTDEPLOY_SAMPLE_LAUNCH=shape):
+                self.check(sample, rows, seed=1, **every_option(rows) | dict(top_k=i32([0, 70])))
+        with mock.patch.dict(os.environ, FASTDEPLOY_SAMPLE_LAUNCH="100,3"):
+            self.assert_refused(ValueError, "FASTDEPLOY_SAMPLE_LAUNCH must be", sample, rows)
+
+    @on_backends("torch-gpu")
+    def test_a_captured_graph_draws_anew_as_positions_advance(self):
+        torch, rows = self.backend.torch, real_rows()
+        options = every_option(rows) | dict(seed=np.arange(len(rows)))
+        logits, position = self.put(rows), self.put(np.zeros(len(rows), np.int64))
+        placed = {name: self.put(value) for name, value in options.items()}
+        sample(logits, position=position, **placed)  # loads the kernel, which a capture may not
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            ids = sample(logits, position=position, **placed)
+            position += 1
+        for step in range(8):
+            graph.replay()
+            self.assert_same(self.get(ids), self.check(sample, rows, position=step, **options))
