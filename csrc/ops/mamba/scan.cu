@@ -43,8 +43,9 @@ __device__ __forceinline__ float sum_rows(float (&values)[kWarpRows]) {
     const bool is_upper = lane_idx() & distance;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
-      const float kept = is_upper ? values[i + half] : values[i];
-      const float given = is_upper ? values[i] : values[i + half];
+      // Choosing between the elements themselves would index the array, and put it in memory.
+      const float low = values[i], high = values[i + half];
+      const float kept = is_upper ? high : low, given = is_upper ? low : high;
       values[i] = kept + from_lane(lane_idx() ^ distance, given);
     }
   }
