@@ -26,7 +26,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # A contracted multiply-add rounds differently, and a seed must give one token on every device.
 set(cxx_flags -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-semantic-interposition
   -Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi)
-set(cuda_flags -fmad=false -Xcompiler=-Wall)
+set(cuda_flags -fmad=false -Xcompiler=-Wall,-Wno-unknown-pragmas)
 if(FASTDEPLOY_WERROR)
   list(APPEND cxx_flags -Werror)
   list(APPEND cuda_flags -Werror=all-warnings -Xcompiler=-Werror)
