@@ -40,4 +40,5 @@ _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 def call(op: str, values: tuple[Any, ...]) -> list[Any]:
     if in_dygraph_mode():
         return _module.call(op, values)
-    return _paddle_program.append(op, *_module.split(op, values, _TENSOR_TYPES))
+    name = _module.custom_op_name(op)
+    return _paddle_program.append(op, name, *_module.split(op, values, _TENSOR_TYPES))

@@ -16,8 +16,6 @@ from paddle.base import framework
 from paddle.base.layer_helper import LayerHelper
 from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
 
-# As in csrc/bindings/paddle_custom_op.cc. Exported programs store it.
-_PREFIX = "fdops_"
 _SLICES = {"pd_op.slice", "pd_op.strided_slice"}
 
 
@@ -30,7 +28,12 @@ def trace_as_one_op(function: Callable[..., Any]) -> None:
 
 
 def append(
-    op: str, inputs: list[Any], attributes: list[Any], written: dict[int, str], num_outputs: int
+    op: str,
+    custom_op: str,
+    inputs: list[Any],
+    attributes: list[Any],
+    written: dict[int, str],
+    num_outputs: int,
 ) -> list[Any]:
     if not framework.in_pir_mode():
         if written:
@@ -38,20 +41,23 @@ def append(
                 f"{op}: {', '.join(written.values())} is written in place, which a traced program "
                 "keeps only in Paddle 3's format. Call the op in eager mode, or use Paddle 3"
             )
-        return _append_by_name(_PREFIX + op, inputs, attributes, num_outputs)
+        return _append_by_name(custom_op, inputs, attributes, num_outputs)
     if written:
         _keep_writes_on_export()
     stand_ins = {at: _prepare_write(inputs[at], f"{op}: {name}") for at, name in written.items()}
     given = [stand_ins.get(at, value) for at, value in enumerate(inputs)]
-    outputs = _C_ops._run_custom_op(_PREFIX + op, *given, *attributes)
-    for output in outputs[:num_outputs]:
+    results = _C_ops._run_custom_op(custom_op, *given, *attributes)
+    added = paddle.pir.get_current_insertion_point().prev()
+    # Two calls with equal arguments may draw two seeds, or write twice. Outputs pass through their
+    # guard against merging, or an export would prune it.
+    outputs = [_C_ops.share_data_(result) for result in results[:num_outputs]]
+    _never_merge(added)
+    for output in outputs:
         output.stop_gradient = True
-    # Two calls with equal arguments may draw two seeds, or write twice.
-    _never_merge(paddle.pir.get_current_insertion_point().prev())
     for at, stand_in in stand_ins.items():
         _write_back(inputs[at], stand_in)
         _allow_earlier_slices(stand_in)
-    return outputs[:num_outputs]
+    return outputs
 
 
 def _name(op: Any) -> str:
@@ -123,7 +129,7 @@ def _allow_earlier_slices(value: Any) -> None:
 
 def _writes_in_place(block: Any) -> bool:
     return any(
-        (op.name().startswith(f"custom_op.{_PREFIX}") and op.name().endswith("_"))
+        (op.name().startswith("custom_op.fdops_") and op.name().endswith("_"))
         or any(map(_writes_in_place, op.blocks()))
         for op in block.ops
     )

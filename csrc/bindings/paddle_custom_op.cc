@@ -130,7 +130,7 @@ void define(const Op& op, const Callbacks& callbacks) {
     if (parameter.is_written)
       in_place[spell(name)] = outputs.emplace_back(spell(name + "_written"));
   }
-  paddle::OpMetaInfoBuilder builder("fdops_" + std::string(op.name), 0);
+  paddle::OpMetaInfoBuilder builder(custom_op_name(op.name), 0);
   builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));
   if (!in_place.empty()) builder.SetInplaceMap(std::move(in_place));
   builder.SetKernelFn(callbacks.kernel)
@@ -139,6 +139,13 @@ void define(const Op& op, const Callbacks& callbacks) {
 }
 
 }  // namespace
+
+std::string custom_op_name(std::string_view op) {
+  // Paddle takes "_grad" in a name for another op's gradient, and crashes looking for that op.
+  std::string name = "fdops_" + std::string(op);
+  if (const size_t at = name.find("_grad"); at != name.npos) name[at + 1] = 'G';
+  return name;
+}
 
 void define_custom_ops() {
   constexpr size_t kMostOps = 48;

@@ -60,5 +60,6 @@ PYBIND11_MODULE(paddle_ops, module) {
   module.def("call", [](std::string_view op, const pybind11::tuple& values) {
     return fd::EagerHost().call(op, values);
   });
+  module.def("custom_op_name", fd::custom_op_name);
   module.def("split", fd::split);
 }

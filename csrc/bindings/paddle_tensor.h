@@ -93,7 +93,10 @@ class PaddleHost : public Base {
   std::vector<paddle::Tensor> scratch_;
 };
 
-// Describes every op to Paddle, under its name with the prefix "fdops_".
+// An op's name in Paddle's programs, exported ones too.
+std::string custom_op_name(std::string_view op);
+
+// Describes every op to Paddle.
 void define_custom_ops();
 
 }  // namespace fd

@@ -9,6 +9,8 @@ from fastdeploy.ops.gpu import (
     gated_rms_norm,
     get_padding_offset,
     rebuild_padding,
+    sample,
+    sample_with_logprobs,
     selective_scan,
     update_inputs,
 )
@@ -43,6 +45,23 @@ class TokenPath(Step):
         packed, _, boundaries, _ = get_padding_offset(ids, padding, lengths.sum(), lengths)
         hidden = embedding_gather(packed, self.table)
         return rebuild_padding(hidden * 2, boundaries, lengths, lengths * 0, lengths, None, 2)
+
+
+class Draws(Step):
+    """Each call, in each run, takes a new seed from Paddle's generator."""
+
+    def run(self, counts):
+        logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
+        first = sample(logits)
+        # Each waits for the one before, since independent ops run in no set order.
+        second = sample(logits, position=first * 0)
+        return first + 0, sample_with_logprobs(logits, 1, position=second * 0).ids, second + 0
+
+
+class EqualDraws(Step):
+    def run(self, counts):
+        logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
+        return (sample(logits) == sample(logits)).all()
 
 
 class EqualReadsAroundAWrite(Step):
@@ -140,7 +159,7 @@ class RowsTooLong(Step):
         return get_padding_offset(paddle.zeros([6, 2], "int64"), counts * 0, counts.sum(), counts)
 
 
-PURE = [TokenPath]
+PURE = [TokenPath, Draws, EqualDraws]
 WRITING = [
     EqualReadsAroundAWrite,
     WriteThatNoOutputUses,

@@ -68,6 +68,10 @@ class ProgramTest(unittest.TestCase):
     def test_run_by_the_predictor(self):
         self.assert_as_in_eager_mode(lambda step: run_exported()["run_predictor", step.__name__])
 
+    def test_each_run_of_an_exported_program_draws_anew(self):
+        (first, second), _ = run_exported()["run_layer", "Draws"]
+        self.assertNotEqual(first[0].tolist(), second[0].tolist())
+
     @unittest.skipUnless(IS_PADDLE_2, "Paddle 3 traces writes")
     def test_paddle_2_refuses_a_write(self):
         with self.assertRaisesRegex(ValueError, "update_inputs: not_need_stop, .* use Paddle 3"):
