@@ -2,12 +2,14 @@
 
 A group of None means every rank of the launch, or this process alone where
 `paddle.distributed.init_parallel_env` has not run. Ranks are counted within the group. Nothing
-here is tracked by autograd.
+here is tracked by autograd. Empty tensors are never sent: Gloo would end the process with a
+division by zero.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import paddle
@@ -15,6 +17,7 @@ import paddle.distributed as dist
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.distributed import _nccl
+from fastdeploy.distributed._pieces import copy, cut, is_empty, join, pad_rows, reshape, spans
 
 # A group from `paddle.distributed.new_group`, or None.
 Group: TypeAlias = Any
@@ -46,7 +49,7 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     if size(group) == 1:
         return tensor.unsqueeze(0)
     gathered = paddle.empty([size(group), *tensor.shape], tensor.dtype)
-    if not _is_empty(tensor):
+    if not is_empty(tensor):
         dist.stream.all_gather(gathered, tensor, group=group)
     return gathered
 
@@ -54,16 +57,16 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
 def all_gather_rows(tensor: Tensor, counts: Sequence[int], group: Group = None) -> Tensor:
     """Every rank's rows, joined in the order of ranks. Rank r holds `counts[r]` of them."""
     longest = max(counts)
-    gathered = all_gather(_nccl.pad_rows(tensor.detach(), longest), group)
+    gathered = all_gather(pad_rows(tensor.detach(), longest), group)
     if min(counts) == longest:
-        return gathered.reshape([sum(counts), *tensor.shape[1:]])
-    return paddle.concat([gathered[r, :count] for r, count in enumerate(counts) if count])
+        return reshape(gathered, [sum(counts), *tensor.shape[1:]])
+    return join([gathered[r, :count] for r, count in enumerate(counts) if count])
 
 
 def all_reduce(tensor: Tensor, group: Group = None, op: Literal["sum", "max"] = "sum") -> Tensor:
     """The sum or maximum over ranks. It may overwrite `tensor`, and a maximum may drop a NaN."""
     tensor = tensor.detach().contiguous()
-    if size(group) == 1 or _is_empty(tensor):
+    if size(group) == 1 or is_empty(tensor):
         return tensor
     # Paddle's Gloo back end gets sums of float16 wrong: 1 + 2 + 3 + 4 comes out infinite.
     if tensor.dtype == paddle.float16 and not _is_nccl(group):
@@ -75,49 +78,37 @@ def all_reduce(tensor: Tensor, group: Group = None, op: Literal["sum", "max"] = 
 def broadcast(tensor: Tensor, source: int, group: Group = None) -> Tensor:
     """The `tensor` of rank `source`. It may overwrite the others', which have the same shape."""
     tensor = tensor.detach().contiguous()
-    if size(group) > 1 and not _is_empty(tensor):
+    if size(group) > 1 and not is_empty(tensor):
         dist.broadcast(tensor, source if group is None else group.ranks[source], group)
     return tensor
 
 
 def reduce_scatter_rows(tensor: Tensor, counts: Sequence[int], group: Group = None) -> Tensor:
-    """This rank's rows of the sum over ranks of `tensor`, which is [sum(counts), width]."""
+    """This rank's rows of the sum over ranks of `tensor`, which has `sum(counts)` rows."""
     me = rank(group)
-    if _is_nccl(group) and not _is_empty(tensor):
+    if _is_nccl(group) and not is_empty(tensor):
         return _nccl.reduce_scatter_rows(tensor.detach(), counts, me, group)
-    return _own_rows(all_reduce(tensor, group), counts, me)
+    # A copy, since a view would keep every rank's rows alive.
+    return copy(cut(all_reduce(tensor, group), spans(counts)[me]))
 
 
-def exchange_columns(
-    tensor: Tensor, counts: Sequence[int], widths: Sequence[int], group: Group = None
+def all_to_all(
+    blocks: Sequence[Tensor], shape_of: Callable[[int, int], list[int]], group: Group = None
 ) -> list[Tensor]:
-    """Sends each rank its rows of `tensor`, which is [sum(counts), widths[this rank]].
+    """Sends `blocks[r]` to rank r, and returns the block from each rank.
 
-    Returns what came from each rank r, as [counts[this rank], widths[r]].
+    `shape_of(sender, receiver)` gives any block's shape.
     """
-    me = rank(group)
-    if _is_nccl(group) and sum(counts) * sum(widths) > 0:
-        return _nccl.exchange_blocks(
-            tensor.detach(),
-            [count * widths[me] for count in counts],
-            [[counts[me], width] for width in widths],
-            group,
-        )
-    columns = all_gather_rows(tensor.detach().transpose([1, 0]), widths, group)
-    mine = _own_rows(columns.transpose([1, 0]), counts, me).transpose([1, 0])
-    return [_own_rows(mine, widths, r).transpose([1, 0]) for r in range(len(widths))]
-
-
-def _own_rows(tensor: Tensor, counts: Sequence[int], owner: int) -> Tensor:
-    if counts[owner] == 0 or _is_empty(tensor):
-        return paddle.empty([counts[owner], *tensor.shape[1:]], tensor.dtype)
-    start = sum(counts[:owner])
-    return tensor[start : start + counts[owner]].clone()
-
-
-def _is_empty(tensor: Tensor) -> bool:
-    """Gloo ends the process with a division by zero if it is handed such a tensor."""
-    return 0 in tensor.shape
+    me, ranks = rank(group), range(size(group))
+    sizes = [[math.prod(shape_of(sender, receiver)) for receiver in ranks] for sender in ranks]
+    flat = [reshape(blocks[r].detach(), [sizes[me][r]]) for r in ranks]
+    if _is_nccl(group):
+        received = _nccl.all_to_all(flat, [row[me] for row in sizes], me, group)
+    else:
+        everything = all_gather_rows(join(flat), [sum(row) for row in sizes], group)
+        places = spans([length for row in sizes for length in row])
+        received = [cut(everything, span) for span in places[me :: len(ranks)]]
+    return [reshape(block, shape_of(sender, me)) for sender, block in enumerate(received)]
 
 
 def _is_nccl(group: Group) -> bool:

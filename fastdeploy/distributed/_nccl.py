@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,35 +9,28 @@ import paddle
 import paddle.distributed as dist
 
 from fastdeploy._dispatch import Tensor
-
-
-def pad_rows(tensor: Tensor, rows: int) -> Tensor:
-    """`tensor`, with zero rows added up to `rows`: most collectives need equal parts."""
-    if tensor.shape[0] == rows:
-        return tensor
-    zeros = paddle.zeros([rows - tensor.shape[0], *tensor.shape[1:]], tensor.dtype)
-    return zeros if 0 in tensor.shape else paddle.concat([tensor, zeros])
+from fastdeploy.distributed._pieces import cut, join, pad_rows, spans
 
 
 def reduce_scatter_rows(tensor: Tensor, counts: Sequence[int], rank: int, group: Any) -> Tensor:
     """Sums `tensor` over ranks, and returns the `counts[rank]` rows that belong to this one."""
     longest = max(counts)
-    if min(counts) < longest:
-        tensor = paddle.concat([pad_rows(part, longest) for part in tensor.split(list(counts))])
-    mine = paddle.empty([longest, tensor.shape[1]], tensor.dtype)
+    if min(counts) < longest:  # NCCL needs equal parts
+        tensor = join([pad_rows(cut(tensor, span), longest) for span in spans(counts)])
+    mine = paddle.empty([longest, *tensor.shape[1:]], tensor.dtype)
     dist.stream.reduce_scatter(mine, tensor.contiguous(), group=group)
-    return mine[: counts[rank]]
+    return cut(mine, range(counts[rank]))
 
 
-def exchange_blocks(
-    tensor: Tensor, send_sizes: list[int], shapes: list[list[int]], group: Any
+def all_to_all(
+    blocks: Sequence[Tensor], incoming: list[int], rank: int, group: Any
 ) -> list[Tensor]:
-    """Sends rank r the next `send_sizes[r]` elements, and gets a block of `shapes[r]` from it."""
-    sizes = [math.prod(shape) for shape in shapes]
-    received = paddle.empty([sum(sizes)], tensor.dtype)
-    sent = tensor.contiguous().reshape([sum(send_sizes)])
-    dist.stream.alltoall_single(received, sent, sizes, send_sizes, group=group)
-    return [
-        block.reshape(shape) if 0 not in shape else paddle.empty(shape, tensor.dtype)
-        for block, shape in zip(received.split(sizes), shapes, strict=True)
-    ]
+    """Sends rank r the vector `blocks[r]`, and gets one of length `incoming[r]` from it."""
+    # A rank's own block need not travel. One element stands in for it, so no buffer is empty.
+    own = blocks[rank]
+    sent = [*blocks[:rank], paddle.zeros([1], own.dtype), *blocks[rank + 1 :]]
+    incoming = [*incoming[:rank], 1, *incoming[rank + 1 :]]
+    received = paddle.empty([sum(incoming)], own.dtype)
+    outgoing = [block.shape[0] for block in sent]
+    dist.stream.alltoall_single(received, join(sent), incoming, outgoing, group=group)
+    return [own if r == rank else cut(received, span) for r, span in enumerate(spans(incoming))]

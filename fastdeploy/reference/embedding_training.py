@@ -4,10 +4,10 @@ import numpy as np
 
 from fastdeploy.reference._types import Array
 
-__all__ = ["embedding_gather_grad", "embedding_norms", "embedding_renorm"]
+__all__ = ["embedding_gather_backward", "embedding_norms", "embedding_renorm"]
 
 
-def embedding_gather_grad(
+def embedding_gather_backward(
     ids: Array, out_grad: Array, rows: int, vocab_start: int = 0, padding_idx: int | None = None
 ) -> Array:
     # The order and the precision of the sums are part of the op's contract.

@@ -22,12 +22,14 @@ import tempfile
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 WORLD_SIZE = 4
 ROOT = Path(__file__).parents[2]
 _ADDRESS = "FASTDEPLOY_TEST_RANKS_ADDRESS"  # set in the ranks alone
 _TIMEOUT = 300
 _GRACE = 5  # for the other ranks, once one has failed
+_stores = []  # rank 0 serves them, so they must outlive the groups that it is not in
 
 
 def launch_command(log_dir, *program):
@@ -57,6 +59,24 @@ def on_ranks(test=None, *, dying=None):
             self.fail("\n".join(f"rank {rank}: {text}" for rank, text in sorted(failures.items())))
 
     return run
+
+
+def new_group(ranks):
+    """`paddle.distributed.new_group`, which every rank calls, with a store of its own.
+
+    Paddle's Gloo groups all publish their addresses under the same keys of one store, so a later
+    group can read an earlier one's and fail to connect.
+    """
+    import paddle
+    import paddle.distributed as dist
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = paddle.to_tensor([free.getsockname()[1]])
+    dist.broadcast(port, 0)
+    store = paddle.base.core.TCPStore("127.0.0.1", port.item(), dist.get_rank() == 0, WORLD_SIZE)
+    _stores.append(store)
+    with mock.patch.object(dist.collective, "_default_store", store):
+        return dist.new_group(ranks)
 
 
 class _Ranks:

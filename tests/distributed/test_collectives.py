@@ -6,7 +6,7 @@ import paddle.distributed as dist
 
 from fastdeploy.distributed import _collectives as collectives
 from fastdeploy.distributed._agreement import Agreement
-from tests.distributed.launch import on_ranks
+from tests.distributed.launch import new_group, on_ranks
 
 UNEVEN = [([2, 0, 3, 1], [3, 3, 1, 0]), ([2, 2, 2, 2], [1, 1, 1, 1]), ([0, 0, 0, 0], [2, 2, 1, 0])]
 
@@ -24,10 +24,13 @@ def check_uneven_collectives(rank, group=None):
         expected = sum(block(r, total, 3) for r in range(4))[mine]
         np.testing.assert_array_equal(summed.numpy(), expected, strict=True)
 
-        sent = paddle.to_tensor(block(rank, total, widths[rank]))
-        received = collectives.exchange_columns(sent, counts, widths, group)
-        for r, (part, width) in enumerate(zip(received, widths, strict=True)):
-            np.testing.assert_array_equal(part.numpy(), block(r, total, width)[mine], strict=True)
+        def shape_of(sender, receiver, counts=counts, widths=widths):
+            return [counts[receiver], widths[sender]]
+
+        blocks = [paddle.to_tensor(block(4 * rank + r, *shape_of(rank, r))) for r in range(4)]
+        for r, part in enumerate(collectives.all_to_all(blocks, shape_of, group)):
+            expected = block(4 * r + rank, *shape_of(r, rank))
+            np.testing.assert_array_equal(part.numpy(), expected, strict=True)
 
 
 class CollectivesTest(unittest.TestCase):
@@ -71,7 +74,7 @@ class CollectivesTest(unittest.TestCase):
     @on_ranks
     def test_ranks_count_within_a_group(self):
         rank = dist.get_rank()
-        odd, alone = dist.new_group([1, 3]), dist.new_group([3])
+        odd, alone = new_group([1, 3]), new_group([3])
         if rank % 2:
             self.assertEqual((collectives.rank(odd), collectives.size(odd)), (rank // 2, 2))
             self.assertEqual(collectives.broadcast(paddle.to_tensor([rank]), 1, odd).item(), 3)

@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 
-from fastdeploy.ops.gpu import embedding_gather_grad, embedding_norms, embedding_renorm
+from fastdeploy.ops.gpu import embedding_gather_backward, embedding_norms, embedding_renorm
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i64, on_backends
 
 NORM_TYPES = [2.0, 1.0, 0.0, 0.5, 3.0, 40.0, -1.5, math.inf, -math.inf]
@@ -16,23 +16,23 @@ def scaled(dtype):
     return {"rtol": {"float32": 3e-6, "float16": 2**-10, "bfloat16": 2**-7}[dtype.name], "atol": 0}
 
 
-class GatherGradTest(OpTest):
+class GatherBackwardTest(OpTest):
     @on_backends()
     def test_widths_dtypes_and_layouts(self):
         for width, dtype, layout in itertools.product([1, 7, 64, 300], FLOATS, LAYOUTS):
             ids = layout(self.rng.integers(0, 10, (2, 6)))
             out_grad = layout(self.rng.standard_normal((2, 6, width)).astype(dtype))
-            self.check(embedding_gather_grad, ids, out_grad, 5, 3, 4)
+            self.check(embedding_gather_backward, ids, out_grad, 5, 3, 4)
 
     @on_backends()
     def test_shapes(self):
         for shape, dtype in itertools.product([(), (0,), (3, 0), (2, 1, 3, 4)], ["i4", "i8"]):
             ids = np.asarray(self.rng.integers(0, 6, shape), dtype)
             out_grad = f32(self.rng.standard_normal((*shape, 4)))
-            self.check(embedding_gather_grad, ids, out_grad, 6)
-            self.check(embedding_gather_grad, ids.T, np.moveaxis(out_grad.T, 0, -1), 6)
-        self.check(embedding_gather_grad, i64([0]), f32([[1, 2]]), 0)
-        self.check(embedding_gather_grad, i64([0]), f32([[]]), 2)
+            self.check(embedding_gather_backward, ids, out_grad, 6)
+            self.check(embedding_gather_backward, ids.T, np.moveaxis(out_grad.T, 0, -1), 6)
+        self.check(embedding_gather_backward, i64([0]), f32([[1, 2]]), 0)
+        self.check(embedding_gather_backward, i64([0]), f32([[]]), 2)
 
     @on_backends()
     def test_sums_keep_their_order_through_every_merge(self):
@@ -40,27 +40,29 @@ class GatherGradTest(OpTest):
             ids = self.rng.zipf(1.5, count) - 1
             sizes = 10.0 ** self.rng.integers(-4, 5, (count, 1))
             out_grad = f32(self.rng.standard_normal((count, 4)) * sizes)
-            self.check(embedding_gather_grad, ids, out_grad, 40)
-            self.check(embedding_gather_grad, np.zeros_like(ids), out_grad, 1)
+            self.check(embedding_gather_backward, ids, out_grad, 40)
+            self.check(embedding_gather_backward, np.zeros_like(ids), out_grad, 1)
 
     @on_backends("numpy", "paddle")
     def test_a_table_large_enough_for_threads(self):
         out_grad = f32(self.rng.standard_normal((3000, 520)))
-        self.check(embedding_gather_grad, self.rng.integers(0, 4000, 3000), out_grad, 4000)
+        self.check(embedding_gather_backward, self.rng.integers(0, 4000, 3000), out_grad, 4000)
 
     @on_backends()
     def test_halves_are_summed_in_float32(self):
         for dtype in FLOATS[1:]:
             out_grad = f32([[2048]] + [[1]] * 16).astype(dtype)
-            grad = self.call(embedding_gather_grad, np.zeros(17, np.int64), out_grad, 1)
+            grad = self.call(embedding_gather_backward, np.zeros(17, np.int64), out_grad, 1)
             self.assertEqual(float(grad[0, 0]), 2064)
 
     @on_backends()
     def test_foreign_ids_and_padding_are_skipped(self):
         ids, out_grad = i64(EXTREME_IDS), f32([[1]] + [[np.nan]] * 5)
-        self.assertEqual(self.call(embedding_gather_grad, ids, out_grad, 2).tolist(), [[0], [1]])
-        self.assertEqual(self.call(embedding_gather_grad, ids, out_grad, 3, 0, 2).sum(), 1)
-        self.check(embedding_gather_grad, ids, np.ones((6, 1), np.float32), 2, 2**63 - 2, 0)
+        self.assertEqual(
+            self.call(embedding_gather_backward, ids, out_grad, 2).tolist(), [[0], [1]]
+        )
+        self.assertEqual(self.call(embedding_gather_backward, ids, out_grad, 3, 0, 2).sum(), 1)
+        self.check(embedding_gather_backward, ids, np.ones((6, 1), np.float32), 2, 2**63 - 2, 0)
 
     @on_backends()
     def test_bad_arguments(self):
@@ -75,13 +77,13 @@ class GatherGradTest(OpTest):
             (ValueError, "vocab_start must be 0 or more", (ids, grad, 1, -1)),
             (ValueError, "padding_idx must be 0 or more, got -1", (ids, grad, 1, 0, -1)),
         ]:
-            pattern = f"embedding_gather_grad: {message}"
-            self.assert_refused(error, pattern, embedding_gather_grad, *arguments)
+            pattern = f"embedding_gather_backward: {message}"
+            self.assert_refused(error, pattern, embedding_gather_backward, *arguments)
 
     def test_too_many_ids_are_refused(self):
         ids = np.broadcast_to(i64(0), [2**31])
         with self.assertRaisesRegex(ValueError, "ids must have at most 2147483647 elements"):
-            embedding_gather_grad(ids, np.broadcast_to(f32(0), [2**31, 1]), 1)
+            embedding_gather_backward(ids, np.broadcast_to(f32(0), [2**31, 1]), 1)
 
 
 class NormsTest(OpTest):

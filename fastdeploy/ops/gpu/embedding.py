@@ -15,6 +15,16 @@ def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tenso
 
     Returns:
         `ids.shape + [D]`. An id that `weight` does not hold, a negative one too, gives a zero row,
-        so the results of a table's shards sum to the whole.
+        so the results of a table's shards sum to the whole. Paddle's autograd differentiates it
+        with `embedding_gather_backward`.
+
+    Example:
+        >>> import numpy as np
+        >>> embedding_gather(np.array([5, 3, 4]), np.float32([[1], [2]]), vocab_start=4).tolist()
+        [[2.0], [0.0], [1.0]]
     """
+    if not getattr(weight, "stop_gradient", True):
+        from fastdeploy.ops.gpu import _lookup_gradient  # it imports Paddle
+
+        return _lookup_gradient.gather(ids, weight, vocab_start, None)
     return call("embedding_gather", ids, weight, vocab_start)[0]

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
 
-__all__ = ["embedding_gather_grad", "embedding_norms", "embedding_renorm"]
+__all__ = ["embedding_gather_backward", "embedding_norms", "embedding_renorm"]
 
 
-def embedding_gather_grad(
+def embedding_gather_backward(
     ids: Tensor, out_grad: Tensor, rows: int, vocab_start: int = 0, padding_idx: int | None = None
 ) -> Tensor:
     """The gradient of `embedding_gather` with respect to its `weight`.
@@ -31,10 +31,11 @@ def embedding_gather_grad(
 
     Example:
         >>> import numpy as np
-        >>> embedding_gather_grad(np.array([2, 0, 2]), np.float32([[1], [2], [4]]), 3).tolist()
+        >>> ids, out_grad = np.array([2, 0, 2]), np.float32([[1], [2], [4]])
+        >>> embedding_gather_backward(ids, out_grad, 3).tolist()
         [[2.0], [0.0], [5.0]]
     """
-    return call("embedding_gather_grad", ids, out_grad, rows, vocab_start, padding_idx)[0]
+    return call("embedding_gather_backward", ids, out_grad, rows, vocab_start, padding_idx)[0]
 
 
 def embedding_norms(

@@ -27,14 +27,14 @@ struct FlatRows {
   }
 };
 
-struct GatherGradParams {
+struct GatherBackwardParams {
   Lookups lookups;
   FlatRows out_grad;
   AnyMatrix weight_grad;  // contiguous, and not empty
 };
 
 template <Isa>
-void run_simd(const GatherGradParams& params);
-void run_cuda(const GatherGradParams& params, Gpu& gpu);
+void run_simd(const GatherBackwardParams& params);
+void run_cuda(const GatherBackwardParams& params, Gpu& gpu);
 
 }  // namespace fd

@@ -1,6 +1,6 @@
 #include "cuda/copy_rows.cuh"
 #include "cuda/quad.cuh"
-#include "ops/embedding/gather_grad.h"
+#include "ops/embedding/gather_backward.h"
 #include "ops/embedding/sorted_lookups.cuh"
 
 namespace fd {
@@ -15,7 +15,7 @@ struct Zeros {
   FD_SHARED RowCopy copy(int64_t) const { return {{}, all}; }
 };
 
-struct SumParams : GatherGradParams {
+struct SumParams : GatherBackwardParams {
   SortedLookups sorted;
 };
 
@@ -81,7 +81,7 @@ bool has_whole_quads(const FlatRows& rows) {
 
 }  // namespace
 
-void run_cuda(const GatherGradParams& params, Gpu& gpu) {
+void run_cuda(const GatherBackwardParams& params, Gpu& gpu) {
   const AnyMatrix& out = params.weight_grad;
   copy_rows(Zeros{{out.data, out.dtype, out.rows * out.cols}}, gpu);
   if (params.lookups.size() == 0) return;

@@ -2,7 +2,7 @@
 
 #include "cpu/simd_math.h"
 #include "cpu/threads.h"
-#include "ops/embedding/gather_grad.h"
+#include "ops/embedding/gather_backward.h"
 
 namespace fd {
 namespace {
@@ -33,7 +33,7 @@ void add_row(const AnyVector row, Floats* sums) {
 }
 
 template <class T>
-void sum_rows(const GatherGradParams& params, const PositionLists& lists, int64_t begin,
+void sum_rows(const GatherBackwardParams& params, const PositionLists& lists, int64_t begin,
               int64_t end) {
   const AnyMatrix& out = params.weight_grad;
   const int64_t vectors = vectors_for(out.cols);
@@ -59,7 +59,7 @@ void sum_rows(const GatherGradParams& params, const PositionLists& lists, int64_
 }  // namespace
 
 template <>
-void run_simd<kIsa>(const GatherGradParams& params) {
+void run_simd<kIsa>(const GatherBackwardParams& params) {
   const PositionLists lists(params.lookups);
   const AnyMatrix& out = params.weight_grad;
   const int64_t cost = (1 + params.lookups.size() / out.rows) * out.cols * size_of(out.dtype);

@@ -1,4 +1,4 @@
-#include "ops/embedding/gather_grad.h"
+#include "ops/embedding/gather_backward.h"
 
 #include "core/call.h"
 
@@ -42,12 +42,13 @@ void run(Call& call) {
   if (padding_idx.given()) {
     lookups.skipped_row = padding_idx.integer_in(at_least(0)) - lookups.vocab_start;
   }
-  const GatherGradParams params{lookups, read_rows(out_grad, ids),
-                                call.output().any_matrix(kFloats)};
+  const GatherBackwardParams params{lookups, read_rows(out_grad, ids),
+                                    call.output().any_matrix(kFloats)};
   if (params.weight_grad.rows > 0 && params.weight_grad.cols > 0) call.launch(params);
 }
 
-const RegisterOp op({.name = "embedding_gather_grad",
+// Paddle takes an op with "_grad" in its name for part of another, and crashes on tracing it.
+const RegisterOp op({.name = "embedding_gather_backward",
                      .parameters = {tensor("ids"), tensor("out_grad"), integer("rows"),
                                     integer("vocab_start"), integer("padding_idx").optional()},
                      .outputs = {"weight_grad"},

@@ -1,0 +1,140 @@
+"""Lookup in a sharded table. Each rank brings its own ids, and gets their whole rows."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import paddle
+
+from fastdeploy._dispatch import Tensor
+from fastdeploy.distributed import _collectives as collectives
+from fastdeploy.distributed._agreement import Agreement
+from fastdeploy.distributed._lookup_checks import check_ids, read_options
+from fastdeploy.distributed._pieces import copy, cut, is_empty, join, reshape, spans
+from fastdeploy.distributed._sharded_tensor import ShardedTensor
+from fastdeploy.ops.gpu import (
+    embedding_gather,
+    embedding_gather_backward,
+    embedding_norms,
+    embedding_renorm,
+)
+from fastdeploy.ops.gpu._lookup_gradient import needs_gradient
+
+
+def sharded_lookup(
+    ids: Tensor,
+    weight: ShardedTensor,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    zero_padding: bool = False,
+) -> Tensor:
+    """`zero_padding` makes `padding_idx` give a zero row, as it does in Paddle's own layer."""
+    layout, group, local = weight._layout, weight._group, weight.local
+    with Agreement("embedding", group) as agreement:
+        options = read_options(layout.shape[0], padding_idx, max_norm, norm_type)
+        check_ids(ids, local, layout.shape[0])
+        flat = copy(reshape(ids, [math.prod(ids.shape)])).astype("int64")
+        agreement.require_same(
+            weight=layout, dtype=local.dtype, training=needs_gradient(local), **options._asdict()
+        )
+        agreement.share(flat.shape[0])
+
+    counts = [count for (count,) in agreement.shared]
+    everyones = collectives.all_gather_rows(flat, counts, group)
+    lookup = (_ByColumn if layout.dim else _ByRow)(weight, everyones, counts, options.padding_idx)
+    if options.max_norm is not None and not is_empty(everyones):
+        lookup.renorm(local, options.max_norm, options.norm_type)
+    if zero_padding and options.padding_idx is not None:
+        lookup.drop_padding()
+    return _Differentiated.apply(local, lookup, [*ids.shape, layout.shape[1]])
+
+
+class _Lookup(ABC):
+    """One call's ids, from all ranks in order, and what each pass does with them."""
+
+    def __init__(
+        self, weight: ShardedTensor, ids: Tensor, counts: list[int], padding_idx: int | None
+    ) -> None:
+        self.layout, self.group = weight._layout, weight._group
+        self.ids, self.counts, self.padding_idx = ids, counts, padding_idx
+        self.rank = collectives.rank(self.group)
+        self.spans = [self.layout.span(rank) for rank in range(len(counts))]
+        self.span = self.spans[self.rank]
+
+    def drop_padding(self) -> None:
+        if not is_empty(self.ids):
+            nowhere = paddle.full_like(self.ids, -1)
+            self.ids = paddle.where(self.ids == self.padding_idx, nowhere, self.ids)
+
+    @abstractmethod
+    def renorm(self, local: Tensor, max_norm: float, norm_type: float) -> None: ...
+
+    @abstractmethod
+    def forward(self, local: Tensor) -> Tensor:
+        """The rows of this rank's ids."""
+
+    @abstractmethod
+    def backward(self, out_grad: Tensor) -> Tensor:
+        """The gradient of this rank's chunk, from that of its rows."""
+
+
+class _ByRow(_Lookup):
+    def renorm(self, local: Tensor, max_norm: float, norm_type: float) -> None:
+        embedding_renorm(self.ids, local, max_norm, norm_type, self.span.start)
+
+    def forward(self, local: Tensor) -> Tensor:
+        # One rank holds each row and the rest give zeros, so the sum is exact in any dtype.
+        rows = embedding_gather(self.ids, local, self.span.start)
+        return collectives.reduce_scatter_rows(rows, self.counts, self.group)
+
+    def backward(self, out_grad: Tensor) -> Tensor:
+        out_grad = collectives.all_gather_rows(out_grad, self.counts, self.group)
+        return embedding_gather_backward(
+            self.ids, out_grad, len(self.span), self.span.start, self.padding_idx
+        )
+
+
+class _ByColumn(_Lookup):
+    def renorm(self, local: Tensor, max_norm: float, norm_type: float) -> None:
+        ids = paddle.unique(self.ids)
+        parts = collectives.all_gather(embedding_norms(ids, local, norm_type), self.group)
+        # A row's norm is the norm of its parts' norms, but for p = 0, which counts and so adds.
+        norms = embedding_norms(paddle.arange(len(ids)), parts.transpose([1, 0]), norm_type or 1)
+        embedding_renorm(ids, local, max_norm, norms=norms)
+
+    def forward(self, local: Tensor) -> Tensor:
+        columns = embedding_gather(self.ids, local)
+        blocks = collectives.all_to_all(
+            [cut(columns, span) for span in spans(self.counts)],
+            lambda holder, asker: [self.counts[asker], len(self.spans[holder])],
+            self.group,
+        )
+        return join([blocks[owner] for owner in self.layout.owners], dim=1)
+
+    def backward(self, out_grad: Tensor) -> Tensor:
+        blocks = collectives.all_to_all(
+            [cut(out_grad, span, dim=1) for span in self.spans],
+            lambda asker, holder: [self.counts[asker], len(self.spans[holder])],
+            self.group,
+        )
+        rows = self.layout.shape[0]
+        return embedding_gather_backward(self.ids, join(blocks), rows, 0, self.padding_idx)
+
+
+class _Differentiated(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, lookup: _Lookup, shape: list[int]) -> Tensor:
+        ctx.lookup = lookup
+        return reshape(lookup.forward(local.detach()), shape)
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> Tensor:
+        lookup = ctx.lookup
+        # A rank that skipped this pass meets it with its next call, and both learn of it.
+        with Agreement("embedding's backward pass", lookup.group) as agreement:
+            agreement.require_same(weight=lookup.layout, counts=lookup.counts, dtype=out_grad.dtype)
+            out_grad = reshape(out_grad, [lookup.counts[lookup.rank], lookup.layout.shape[1]])
+        return lookup.backward(out_grad)

@@ -1,0 +1,100 @@
+"""An embedding whose ranks each hold a block of rows, and all look up the same ids."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from fastdeploy._dispatch import Tensor
+from fastdeploy.distributed import _collectives as collectives
+from fastdeploy.distributed._agreement import Agreement
+from fastdeploy.distributed._pieces import chunk, copy, pad_rows
+from fastdeploy.layers._weights import Weights
+from fastdeploy.ops.gpu._lookup_gradient import gather, needs_gradient
+
+
+class TensorParallelEmbedding(paddle.nn.Layer):
+    """The layer of this name in text-generation-inference, on Paddle.
+
+    Args:
+        prefix: The table is `<prefix>.weight`, [V, D] in float32, float16 or bfloat16.
+        weights: A `Weights`, or anything with its `get_shape`, `get_partial_sharded` and
+            `process_group`.
+        reduce: Whether to sum the ranks' results, so that each has the whole. If not, the layer
+            never communicates.
+
+    Attributes:
+        min_id, max_id: This rank holds the ids from `min_id` up to, but not including, `max_id`.
+        weight: Their rows, then one zero row that gets no gradient.
+        null_idx: The index of the zero row.
+    """
+
+    def __init__(self, prefix: str, weights: Weights, reduce: bool = True) -> None:
+        super().__init__()
+        self.process_group = weights.process_group
+        self.reduce = reduce
+        with self._agreement() as agreement:
+            rows, span = _read_block(f"{prefix}.weight", weights, agreement)
+        self.min_id, self.max_id, self.null_idx = span.start, span.stop, len(span)
+        self.weight = EagerParamBase.from_tensor(pad_rows(rows.detach(), len(span) + 1))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """`ids.shape + [D]`. An id that no rank holds, a negative one too, gives a zero row."""
+        with self._agreement() as agreement:
+            # `max_id` is the one id that lands on the zero row.
+            rows = gather(ids, self.weight, self.min_id, padding_idx=self.max_id)
+            if agreement is None:
+                return rows
+            # Different ids would be summed into rows of nobody's, with no other sign.
+            checksum = zlib.crc32(ids.numpy().astype(np.int64).tobytes())
+            agreement.require_same(ids=f"shape {list(ids.shape)} with checksum {checksum:08x}")
+        total = _Sum.apply if needs_gradient(rows) else collectives.all_reduce
+        return total(rows, self._paddle_group())
+
+    def _paddle_group(self) -> collectives.Group:
+        group = getattr(self.process_group, "paddle_group", None)
+        if collectives.size(group) != self.process_group.size():
+            raise ValueError(
+                f"TensorParallelEmbedding: cannot sum over {self.process_group.size()} ranks, "
+                f"since paddle.distributed has {collectives.size(group)}. Launch that many and "
+                "call init_parallel_env, or pass reduce=False"
+            )
+        return group
+
+    def _agreement(self) -> contextlib.AbstractContextManager[Agreement | None]:
+        if not self.reduce or self.process_group.size() == 1:
+            return contextlib.nullcontext()
+        return Agreement("TensorParallelEmbedding", self._paddle_group())
+
+
+def _read_block(name: str, weights: Weights, agreement: Agreement | None) -> tuple[Tensor, range]:
+    shape = list(weights.get_shape(name))
+    if len(shape) != 2:
+        raise ValueError(f"TensorParallelEmbedding: {name} must be [V, D], got {shape}")
+    span = chunk(shape[0], weights.process_group.size(), weights.process_group.rank())
+    rows = weights.get_partial_sharded(name, dim=0)
+    if list(rows.shape) != [len(span), shape[1]]:
+        raise ValueError(
+            f"TensorParallelEmbedding: this rank's block of {name} must be "
+            f"{[len(span), shape[1]]}, got {list(rows.shape)}"
+        )
+    if agreement is not None:
+        agreement.require_same(shape=shape, dtype=rows.dtype)
+    return rows, span
+
+
+class _Sum(paddle.autograd.PyLayer):
+    """Every rank computes the same loss from the sum, so each already has the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: collectives.Group) -> Tensor:
+        return collectives.all_reduce(copy(rows), group)  # autograd refuses a write to `rows`
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> Tensor:
+        return out_grad
