@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "cpu/huge_pages.h"
+
 namespace fd {
 namespace {
 
@@ -30,6 +32,7 @@ Arg Call::output(int64_t rows) {
     }
   }
   const Arg result{host_.allocate_output(spec.dtype, spec.shape), &kOutput, true};
+  if (on_cpu()) prefer_huge_pages(result.data, bytes);
   num_elements_ += result.numel();
   return result;
 }

@@ -11,13 +11,22 @@ void copy_rows(const Params& params) {
   const int64_t row_bytes = params.row_bytes();
   if (row_bytes == 0) return;
   parallel_for(params.num_copies(), 2 * row_bytes, [&](int64_t begin, int64_t end) {
-    RowCopy next = params.copy(begin);
-    for (int64_t i = begin; i < end; ++i) {
-      const RowCopy copy = next;
-      if (i + 1 < end) next = params.copy(i + 1);
-      // The hardware finds a row's later lines by itself, but cannot guess where the next starts.
-      __builtin_prefetch(next.from.data);
+    // The hardware finds a row's later lines by itself, but cannot guess where the next rows start.
+    // Asking for several at once lets their cache misses overlap, which decides for narrow rows.
+    constexpr int64_t kAhead = 16, kLine = 64;
+    const int64_t head_bytes = lesser(row_bytes, 4 * kLine);
+    const Params local = params;  // the copies could write to `params`, for all the compiler knows
+    for (int64_t i = begin - kAhead; i < end; ++i) {
+      if (i + kAhead < end) {
+        const RowCopy later = local.copy(i + kAhead);
+        if (later.from.data && later.is_dense()) {
+          for (int64_t at = 0; at < head_bytes; at += kLine)
+            __builtin_prefetch(later.from.data + at);
+        }
+      }
+      if (i < begin) continue;
 
+      const RowCopy copy = local.copy(i);
       if (copy.to.data == nullptr) continue;
       if (!copy.is_dense()) {
         for (int64_t col = 0; col < copy.to.size; ++col) copy.copy_element(col);
