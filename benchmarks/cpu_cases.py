@@ -91,11 +91,11 @@ def _drop_in_sequence(logits: Any, edits: dict[str, Any]) -> Run:
     names = ["repetition_penalty", "frequency_penalty", "presence_penalty"]
     scores = [paddle.to_tensor([x]) for x in [*map(edits.get, names), samplers.TEMPERATURE]]
     length, zero, top_k, top_p = (paddle.to_tensor([x]) for x in [prompt_ids.shape[1], 0, 50, 0.9])
-    no_bans = paddle.to_tensor([-1])
+    scores += [paddle.to_tensor([-1]), length, zero, zero]  # no bans, and no least length
 
     def run(call: int) -> Any:
         edited = ops.get_token_penalty_multi_scores(
-            output_ids, prompt_ids, length, logits + mask, *scores, no_bans, length, zero, zero
+            output_ids, prompt_ids, length, logits + mask, *scores
         )
         probs = ops.top_k_renorm_probs(paddle.nn.functional.softmax(edited), top_k)
         return ops.rejection_top_p_sampling(probs, top_p, None, call)
@@ -143,7 +143,8 @@ def _rebuild(batch: int, length: int, width: int) -> Trial:
     packed, lengths = flat_rows(batch * length, width), np.full(batch, length, np.int32)
     ends = np.arange(batch + 1, dtype=np.int32) * length
     args = [paddle.to_tensor(x) for x in (packed, ends, lengths, 0 * lengths, lengths)]
-    return _copying(lambda _: ops.rebuild_padding(*args, None, length), packed, ends[1:] - 1)
+    args += [None, length]
+    return _copying(lambda _: ops.rebuild_padding(*args), packed, ends[1:] - 1)
 
 
 def gathers(inputs: Inputs) -> Cases:

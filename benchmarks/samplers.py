@@ -94,7 +94,7 @@ def _llama_library(prefix: Path) -> ctypes.CDLL:
         flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{prefix}/include"]
         linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama"]
         subprocess.run(["c++", *flags, source, "-o", library, *linking], check=True)
-        loaded = ctypes.CDLL(library)
+        loaded = ctypes.CDLL(str(library))
     loaded.make_chain.argtypes = [ctypes.c_float, ctypes.c_int, ctypes.c_float]
     loaded.make_chain.restype = address = ctypes.c_void_p
     loaded.draw.argtypes = [address, address, ctypes.c_int, ctypes.c_int, address]

@@ -1,38 +1,65 @@
 """What each op computes, in plain NumPy: slow, obvious, and sharing no logic with the kernels."""
 
-from fastdeploy.reference import (
-    attention,
-    decode,
-    embedding_training,
-    mamba,
-    probabilities,
-    sampling,
-    speculation,
+from fastdeploy.reference.attention import cached_attention
+from fastdeploy.reference.decode import (
+    get_token_penalty_multi_scores,
+    set_stop_value_multi_ends,
+    set_value_by_flags_and_idx,
+    update_inputs,
 )
-from fastdeploy.reference.attention import *  # noqa: F403
-from fastdeploy.reference.decode import *  # noqa: F403
 from fastdeploy.reference.embedding import embedding_gather
-from fastdeploy.reference.embedding_training import *  # noqa: F403
-from fastdeploy.reference.mamba import *  # noqa: F403
+from fastdeploy.reference.embedding_training import (
+    embedding_gather_backward,
+    embedding_norms,
+    embedding_renorm,
+)
+from fastdeploy.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
 from fastdeploy.reference.padding import (
     get_padding_offset,
     rebuild_padding,
     speculate_get_padding_offset,
 )
-from fastdeploy.reference.probabilities import *  # noqa: F403
-from fastdeploy.reference.sampling import *  # noqa: F403
-from fastdeploy.reference.speculation import *  # noqa: F403
+from fastdeploy.reference.probabilities import (
+    min_p_sampling,
+    rejection_top_p_sampling,
+    top_k_renorm_probs,
+)
+from fastdeploy.reference.sampling import (
+    sample,
+    sample_with_logprobs,
+    sampling_distribution,
+    verify_drafts,
+)
+from fastdeploy.reference.speculation import (
+    ngram_match,
+    speculate_get_output_padding_offset,
+    speculate_get_seq_lens_output,
+)
 
 __all__ = [
+    "cached_attention",
+    "causal_conv1d",
     "embedding_gather",
+    "embedding_gather_backward",
+    "embedding_norms",
+    "embedding_renorm",
+    "gated_rms_norm",
     "get_padding_offset",
+    "get_token_penalty_multi_scores",
+    "min_p_sampling",
+    "ngram_match",
     "rebuild_padding",
+    "rejection_top_p_sampling",
+    "sample",
+    "sample_with_logprobs",
+    "sampling_distribution",
+    "selective_scan",
+    "set_stop_value_multi_ends",
+    "set_value_by_flags_and_idx",
+    "speculate_get_output_padding_offset",
     "speculate_get_padding_offset",
+    "speculate_get_seq_lens_output",
+    "top_k_renorm_probs",
+    "update_inputs",
+    "verify_drafts",
 ]
-__all__ += attention.__all__
-__all__ += decode.__all__
-__all__ += embedding_training.__all__
-__all__ += mamba.__all__
-__all__ += speculation.__all__
-__all__ += probabilities.__all__
-__all__ += sampling.__all__

@@ -5,8 +5,6 @@ import numpy as np
 from fastdeploy.reference._sequences import packed_tokens
 from fastdeploy.reference._types import Array
 
-__all__ = ["cached_attention"]
-
 
 def cached_attention(
     q: Array,

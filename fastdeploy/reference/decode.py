@@ -4,13 +4,6 @@ import numpy as np
 
 from fastdeploy.reference._types import Array
 
-__all__ = [
-    "get_token_penalty_multi_scores",
-    "set_stop_value_multi_ends",
-    "set_value_by_flags_and_idx",
-    "update_inputs",
-]
-
 
 def _counts(ids: Array, vocab_size: int) -> Array:
     return np.bincount(ids[(ids >= 0) & (ids < vocab_size)], minlength=vocab_size)

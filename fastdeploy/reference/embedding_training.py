@@ -4,8 +4,6 @@ import numpy as np
 
 from fastdeploy.reference._types import Array
 
-__all__ = ["embedding_gather_backward", "embedding_norms", "embedding_renorm"]
-
 
 def embedding_gather_backward(
     ids: Array, out_grad: Array, rows: int, vocab_start: int = 0, padding_idx: int | None = None

@@ -7,8 +7,6 @@ import numpy as np
 from fastdeploy.reference._sequences import packed_tokens
 from fastdeploy.reference._types import Array
 
-__all__ = ["causal_conv1d", "gated_rms_norm", "selective_scan"]
-
 
 def _silu(x: Array) -> Array:
     return x * np.exp(-np.logaddexp(0, -x))

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastdeploy.reference._clocks import clocks
 from fastdeploy.reference._types import Array
-from fastdeploy.reference.clocks import clocks
-
-__all__ = ["min_p_sampling", "rejection_top_p_sampling", "top_k_renorm_probs"]
 
 
 def _has_mass(row: Array) -> bool:

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fastdeploy.reference._clocks import clocks
 from fastdeploy.reference._types import Array
-from fastdeploy.reference.clocks import clocks
-
-__all__ = ["sample", "sample_with_logprobs", "sampling_distribution", "verify_drafts"]
 
 
 def _of_row(options: dict[str, Any], row: int) -> dict[str, Any]:
@@ -38,9 +36,8 @@ def _edit(
 ) -> Array:
     """Steps 1 to 3. They round to float32, since that decides which tokens tie."""
     values = logits.astype(np.float32)
-    repetition, frequency, presence = np.float32(
-        [repetition_penalty, frequency_penalty, presence_penalty]
-    )
+    penalties = [repetition_penalty, frequency_penalty, presence_penalty]
+    repetition, frequency, presence = np.array(penalties, np.float32)
     if not (repetition > 0 and np.isfinite([repetition, frequency, presence]).all()):
         return np.full_like(values, np.nan)
 
@@ -75,7 +72,7 @@ def _kept(
 ) -> tuple[Array, Array]:
     """Steps 1 to 7: the kept ids in rank order, and their log weights."""
     values = _edit(logits[:vocab_size], **edits).astype(np.float64)
-    temperature, top_p, min_p = np.float32([temperature, top_p, min_p]).tolist()
+    temperature, top_p, min_p = np.array([temperature, top_p, min_p], np.float32).tolist()
     is_valid = 0 <= temperature < np.inf and 0 <= top_p <= 1 and 0 <= min_p <= 1
     if not is_valid or np.isnan(values).any() or values.max() == -np.inf:
         return np.zeros(0, np.int64), np.zeros(0)
@@ -103,7 +100,7 @@ def _draw(logits: Array, stream: int, seed: int = 0, position: int = 0, **option
 
 
 def _stream(options: dict[str, Any], row: int) -> int:
-    return row if np.ndim(options.get("seed")) == 0 else 0
+    return row if np.ndim(options.get("seed", 0)) == 0 else 0
 
 
 @np.errstate(all="ignore")

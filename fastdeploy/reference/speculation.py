@@ -4,8 +4,6 @@ import numpy as np
 
 from fastdeploy.reference._types import Array
 
-__all__ = ["ngram_match", "speculate_get_output_padding_offset", "speculate_get_seq_lens_output"]
-
 
 def speculate_get_seq_lens_output(
     seq_lens_this_time: Array, seq_lens_encoder: Array, seq_lens_decoder: Array

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
 from fastdeploy.ops.gpu import sample
-from fastdeploy.reference.clocks import philox
+from fastdeploy.reference._clocks import philox
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
 
 INF, NAN = np.inf, np.nan

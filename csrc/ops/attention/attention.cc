@@ -16,7 +16,7 @@ void run(Call& call) {
   const auto& [q, k, v, key_cache, value_cache, cu_seqlens, slots, past_lens, scale,
                default_scale] = call.args.first_of<10>();
   AttentionParams params{
-      .q = q.any_array(kFloats, kAnySize, kAnySize, Extent(1, AttentionParams::kMostHeadSize))};
+      .q = q.any_array(kFloats, kAnySize, at_least(1), Extent(1, AttentionParams::kMostHeadSize))};
   const auto [tokens, heads, head_size] = params.q.sizes;
   params.k = k.any_array(q.dtype, tokens, at_least(1), head_size);
   const int64_t kv_heads = params.kv_heads();

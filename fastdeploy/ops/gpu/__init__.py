@@ -1,38 +1,59 @@
 """Every op. Each runs on its tensors' device, and returns tensors of their framework."""
 
-from fastdeploy.ops.gpu import (
-    attention,
-    decode,
-    embedding_training,
-    mamba,
-    probabilities,
-    sampling,
-    speculation,
+from fastdeploy.ops.gpu.attention import cached_attention
+from fastdeploy.ops.gpu.decode import (
+    get_token_penalty_multi_scores,
+    set_stop_value_multi_ends,
+    set_value_by_flags_and_idx,
+    update_inputs,
 )
-from fastdeploy.ops.gpu.attention import *  # noqa: F403
-from fastdeploy.ops.gpu.decode import *  # noqa: F403
 from fastdeploy.ops.gpu.embedding import embedding_gather
-from fastdeploy.ops.gpu.embedding_training import *  # noqa: F403
-from fastdeploy.ops.gpu.mamba import *  # noqa: F403
+from fastdeploy.ops.gpu.embedding_training import (
+    embedding_gather_backward,
+    embedding_norms,
+    embedding_renorm,
+)
+from fastdeploy.ops.gpu.mamba import causal_conv1d, gated_rms_norm, selective_scan
 from fastdeploy.ops.gpu.padding import (
     get_padding_offset,
     rebuild_padding,
     speculate_get_padding_offset,
 )
-from fastdeploy.ops.gpu.probabilities import *  # noqa: F403
-from fastdeploy.ops.gpu.sampling import *  # noqa: F403
-from fastdeploy.ops.gpu.speculation import *  # noqa: F403
+from fastdeploy.ops.gpu.probabilities import (
+    min_p_sampling,
+    rejection_top_p_sampling,
+    top_k_renorm_probs,
+)
+from fastdeploy.ops.gpu.sampling import sample, sample_with_logprobs, verify_drafts
+from fastdeploy.ops.gpu.speculation import (
+    ngram_match,
+    speculate_get_output_padding_offset,
+    speculate_get_seq_lens_output,
+)
 
 __all__ = [
+    "cached_attention",
+    "causal_conv1d",
     "embedding_gather",
+    "embedding_gather_backward",
+    "embedding_norms",
+    "embedding_renorm",
+    "gated_rms_norm",
     "get_padding_offset",
+    "get_token_penalty_multi_scores",
+    "min_p_sampling",
+    "ngram_match",
     "rebuild_padding",
+    "rejection_top_p_sampling",
+    "sample",
+    "sample_with_logprobs",
+    "selective_scan",
+    "set_stop_value_multi_ends",
+    "set_value_by_flags_and_idx",
+    "speculate_get_output_padding_offset",
     "speculate_get_padding_offset",
+    "speculate_get_seq_lens_output",
+    "top_k_renorm_probs",
+    "update_inputs",
+    "verify_drafts",
 ]
-__all__ += attention.__all__
-__all__ += decode.__all__
-__all__ += embedding_training.__all__
-__all__ += mamba.__all__
-__all__ += speculation.__all__
-__all__ += probabilities.__all__
-__all__ += sampling.__all__

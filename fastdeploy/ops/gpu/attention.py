@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
 
-__all__ = ["cached_attention"]
-
 
 def cached_attention(
     q: Tensor,

@@ -9,13 +9,6 @@ from __future__ import annotations
 from fastdeploy._dispatch import Tensor, call
 from fastdeploy.ops.gpu._drop_in import drop_in
 
-__all__ = [
-    "get_token_penalty_multi_scores",
-    "set_stop_value_multi_ends",
-    "set_value_by_flags_and_idx",
-    "update_inputs",
-]
-
 
 @drop_in
 def get_token_penalty_multi_scores(

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
 
-__all__ = ["embedding_gather_backward", "embedding_norms", "embedding_renorm"]
-
 
 def embedding_gather_backward(
     ids: Tensor, out_grad: Tensor, rows: int, vocab_start: int = 0, padding_idx: int | None = None

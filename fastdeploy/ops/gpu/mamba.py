@@ -20,8 +20,6 @@ from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
 
-__all__ = ["causal_conv1d", "gated_rms_norm", "selective_scan"]
-
 
 def causal_conv1d(
     x: Tensor,

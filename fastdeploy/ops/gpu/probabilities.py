@@ -5,8 +5,6 @@ from __future__ import annotations
 from fastdeploy._dispatch import Tensor, call
 from fastdeploy.ops.gpu._drop_in import drop_in
 
-__all__ = ["min_p_sampling", "rejection_top_p_sampling", "top_k_renorm_probs"]
-
 
 @drop_in
 def rejection_top_p_sampling(

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from fastdeploy._dispatch import Tensor, call
 
-__all__ = ["sample", "sample_with_logprobs", "verify_drafts"]
-
 
 class Sampled(NamedTuple):
     ids: Tensor

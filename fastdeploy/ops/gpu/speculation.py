@@ -9,8 +9,6 @@ from __future__ import annotations
 from fastdeploy._dispatch import Tensor, call
 from fastdeploy.ops.gpu._drop_in import drop_in
 
-__all__ = ["ngram_match", "speculate_get_output_padding_offset", "speculate_get_seq_lens_output"]
-
 
 @drop_in
 def speculate_get_seq_lens_output(

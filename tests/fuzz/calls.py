@@ -1,0 +1,300 @@
+"""A random valid call of each op, as keyword arguments."""
+
+import numpy as np
+
+from fastdeploy.ops.gpu._layers import ACTIVATIONS
+from tests.ops.test_sample import pack_mask
+from tests.parity import FLOATS, i32, i64
+
+
+class Calls:
+    """Each public method is named after an op."""
+
+    def __init__(self, rng):
+        self._rng = rng
+        self._dtype = self._pick(*FLOATS)
+        self._batch = self._pick(0, 1, 1, 2, 3, 3, 5)
+
+    def _pick(self, *choices):
+        return choices[self._rng.integers(len(choices))]
+
+    def _width(self):
+        return self._pick(1, 2, 3, 8, 16, 17, 33, 64, 100)
+
+    def _vocab(self):
+        return self._pick(1, 2, 7, 32, 63, 64, 65, 300, 1025, 2100)
+
+    def _floats(self, *shape, dtype=None):
+        return self._rng.normal(size=shape).astype(dtype or self._dtype)
+
+    def _ints(self, low, high, *shape, dtype=np.int64):
+        return self._rng.integers(low, high, shape, dtype)
+
+    def _rows(self, low, high, dtype=np.int64):
+        return self._ints(low, high, self._batch, dtype=dtype)
+
+    def _reals(self, low, high):
+        return self._rng.uniform(low, high, self._batch).astype(np.float32)
+
+    def _flags(self, count):
+        return self._rng.random(count) < 0.4
+
+    def _lists(self, vocab):
+        return self._ints(-2, vocab + 2, self._batch, self._pick(0, 1, 5, 70))
+
+    def _step(self, width=6):
+        """The lengths of a batch of prefill, decode and idle rows."""
+        this = self._rows(0, width + 1, np.int32)
+        is_prefill = self._flags(self._batch)
+        return this, this * is_prefill, self._rows(0, 9, np.int32) * ~is_prefill
+
+    def _lookup(self):
+        shape = self._pick((), (0,), (7,), (70,), (2, 3), (2, 1, 4))
+        weight = self._floats(self._pick(0, 1, 9, 40), self._width())
+        return dict(ids=self._ints(-2, 12, *shape), weight=weight, vocab_start=self._pick(0, 0, 3))
+
+    def embedding_gather(self):
+        return self._lookup()
+
+    def embedding_gather_backward(self):
+        ids, weight, start = self._lookup().values()
+        out_grad = self._floats(*ids.shape, weight.shape[1])
+        padding = self._pick(None, 4)
+        return dict(
+            ids=ids, out_grad=out_grad, rows=len(weight), vocab_start=start, padding_idx=padding
+        )
+
+    def embedding_norms(self):
+        return self._lookup() | dict(norm_type=self._pick(2.0, 1.0, 0.0, 3.5, np.inf, -np.inf))
+
+    def embedding_renorm(self):
+        return self.embedding_norms() | dict(max_norm=self._pick(0.0, 0.713, 2.71))
+
+    def rebuild_padding(self):
+        this, encoder, decoder = self._step()
+        width, outputs = self._width(), np.where(encoder > 0, 1, this)
+        offsets = i32(np.repeat(np.cumsum(6 - outputs) - (6 - outputs), outputs))
+        return dict(
+            tmp_out=self._floats(this.sum(), width),
+            cu_seqlens_q=i32([0, *np.cumsum(this)]),
+            seq_len_this_time=this,
+            seq_lens_decoder=decoder,
+            seq_lens_encoder=encoder,
+            output_padding_offset=self._pick(None, offsets),
+            first_token_out=self._pick(None, self._floats(self._batch, width)),
+            max_input_length=6,
+            enable_logprob=self._pick(False, True),
+        )
+
+    def get_padding_offset(self):
+        this = self._step()[0]
+        return dict(
+            input_ids=self._ints(0, 99, self._batch, 6),
+            cum_offsets=i32(np.cumsum(6 - this)),
+            token_num=i64([this.sum()]),
+            seq_lens_this_time=this,
+        )
+
+    def speculate_get_padding_offset(self):
+        drafts = self._ints(0, 99, self._batch, self._pick(1, 3, 6))
+        return self.get_padding_offset() | dict(
+            draft_tokens=drafts, seq_lens_encoder=self._step()[1]
+        )
+
+    def speculate_get_seq_lens_output(self):
+        this, encoder, decoder = self._step()
+        return dict(seq_lens_this_time=this, seq_lens_encoder=encoder, seq_lens_decoder=decoder)
+
+    def speculate_get_output_padding_offset(self):
+        _, offsets, count, lengths = self.get_padding_offset().values()
+        return dict(
+            output_cum_offsets_tmp=offsets,
+            out_token_num=count,
+            seq_lens_output=lengths,
+            max_seq_len=6,
+        )
+
+    def ngram_match(self):
+        return self.speculate_get_seq_lens_output() | dict(
+            input_ids=self._ints(0, 3, self._batch, 40),
+            input_ids_len=self._rows(0, 41),
+            pre_ids=self._ints(0, 3, self._batch, 12),
+            step_idx=self._rows(0, 12),
+            draft_token_num=self._rows(0, 5, np.int32),
+            draft_tokens=self._ints(0, 9, self._batch, 5),
+            max_dec_len=self._rows(0, 30),
+            max_ngram_size=self._pick(0, 1, 3, 9),
+            max_draft_tokens=4,
+            token_budget=self._pick(0, 7, 128),
+        )
+
+    def get_token_penalty_multi_scores(self):
+        vocab = self._vocab()
+        prompts = self._lists(vocab)
+        return dict(
+            pre_ids=self._lists(vocab),
+            prompt_ids=prompts,
+            prompt_len=self._rows(0, prompts.shape[1] + 1),
+            logits=self._floats(self._batch, vocab),
+            penalty_scores=self._reals(0.5, 2).astype(self._dtype),
+            frequency_scores=self._reals(-1, 1).astype(self._dtype),
+            presence_scores=self._reals(-1, 1).astype(self._dtype),
+            temperatures=self._reals(0.1, 2),
+            bad_tokens=self._lists(vocab),
+            cur_len=self._rows(-1, 5),
+            min_len=self._rows(0, 5),
+            eos_token_id=self._ints(0, vocab, 2),
+        )
+
+    def set_value_by_flags_and_idx(self):
+        return self.speculate_get_seq_lens_output() | dict(
+            pre_ids_all=self._ints(0, 9, self._batch, 4),
+            input_ids=self._ints(10, 99, self._batch, 6),
+            step_idx=self._rows(-1, 4),
+            stop_flags=self._flags(self._batch),
+        )
+
+    def set_stop_value_multi_ends(self):
+        return dict(
+            topk_ids=self._ints(0, 5, self._batch, 1),
+            stop_flags=self._flags(self._batch),
+            seq_lens=self._rows(0, 2, np.int32),
+            end_ids=self._ints(0, 5, 2),
+            next_tokens=self._rows(0, 9),
+            pre_ids=self._ints(0, 2, self._batch, 5),
+            step_idx=self._rows(0, 6),
+            stop_seqs=self._ints(0, 2, self._batch, 2, 3),
+            stop_seqs_len=self._ints(0, 5, self._batch, 2, dtype=np.int32),
+            beam_search=self._pick(False, True),
+            prefill_one_step_stop=self._pick(False, False, True),
+        )
+
+    def update_inputs(self):
+        slots = self._batch + self._pick(0, 2)
+        return self.speculate_get_seq_lens_output() | dict(
+            stop_flags=self._flags(slots),
+            not_need_stop=self._flags(1),
+            input_ids=self._ints(0, 9, self._batch, 3),
+            stop_nums=self._ints(0, slots + 1, 1),
+            next_tokens=self._rows(10, 99),
+            is_block_step=self._flags(slots),
+        )
+
+    def sample(self):
+        vocab = self._vocab()
+        # Coarse values make ties.
+        logits = (3 * self._rng.normal(size=(self._batch, vocab + 2))).round(self._pick(0, 1, 6))
+        numbers = dict(
+            temperature=self._reals(0, 2),
+            top_k=self._rows(-1, self._pick(4, vocab + 2)),
+            top_p=self._reals(0, 1),
+            min_p=self._reals(0, 0.3),
+            position=self._rows(0, 2**40),
+            repetition_penalty=self._reals(0.5, 2),
+            frequency_penalty=self._reals(-1, 1),
+            presence_penalty=self._reals(-1, 1),
+        )
+        options = {k: v[0].item() if len(v) and self._pick(0, 1) else v for k, v in numbers.items()}
+        options |= dict(prompt_ids=self._lists(vocab), output_ids=i32(self._lists(vocab)))
+        options |= dict(bitmask=pack_mask(self._rng.random((self._batch, vocab)) < 0.7))
+        options = {name: value for name, value in options.items() if self._pick(0, 1)}
+        if self._pick(0, 0, 1):
+            ids = self._lists(vocab)
+            options |= dict(bias_ids=ids, bias_values=self._floats(*ids.shape))
+        seed = self._pick(7, self._rows(-(2**63), 2**63 - 1))
+        return dict(logits=logits.astype(self._dtype), vocab_size=vocab, seed=seed, **options)
+
+    def sample_with_logprobs(self):
+        return self.sample() | dict(num_logprobs=self._pick(0, 1, 5, 70))
+
+    def verify_drafts(self):
+        call, lengths = self.sample(), self._rows(0, 4, np.int32)
+        logits = call["logits"].repeat(lengths, axis=0)
+        drafts = call["logits"].astype(np.float32).argmax(axis=1)[:, None].repeat(2, axis=1)
+        return call | dict(logits=logits, draft_ids=drafts, seq_lens_output=lengths)
+
+    def _probs(self):
+        weights = self._rng.exponential(size=(self._batch, self._vocab())) ** 3
+        return weights.round(self._pick(0, 6)).astype(np.float32)
+
+    def rejection_top_p_sampling(self):
+        top_k = self._pick(None, self._rows(-1, 40))
+        return dict(probs=self._probs(), top_p=self._reals(0, 1.2), top_k=top_k, seed=3)
+
+    def top_k_renorm_probs(self):
+        return dict(probs=self._probs(), top_k=self._rows(-1, self._pick(9, 2000)))
+
+    def min_p_sampling(self):
+        return dict(probs=self._probs(), min_p=self._reals(0, 1))
+
+    def _sequences(self):
+        """The number of tokens, and their layout in 6 slots of 20 tokens."""
+        lengths = self._rows(0, self._pick(2, 12))
+        return lengths.sum() + self._pick(0, 0, 2), dict(
+            cu_seqlens=i32([0, *np.cumsum(lengths)]),
+            slots=self._rng.permutation(7)[: self._batch] - 1,
+            past_lens=self._rows(0, self._pick(2, 9)),
+        )
+
+    def causal_conv1d(self):
+        (tokens, sequences), channels, taps = (
+            self._sequences(),
+            self._width(),
+            self._pick(1, 2, 4, 7),
+        )
+        return sequences | dict(
+            x=self._floats(tokens, channels),
+            weight=self._floats(channels, taps),
+            bias=self._pick(None, self._floats(channels)),
+            state=self._floats(6, channels, taps - 1),
+            silu=self._pick(False, True),
+        )
+
+    def selective_scan(self):
+        (tokens, sequences), groups = self._sequences(), self._pick(1, 2)
+        heads, size, width = groups * self._pick(1, 3), self._pick(1, 4, 9), self._width()
+        return sequences | dict(
+            x=self._floats(tokens, heads, size),
+            dt=self._floats(tokens, heads),
+            A=-np.abs(self._floats(heads)),
+            B=self._floats(tokens, groups, width),
+            C=self._floats(tokens, groups, width),
+            D=self._floats(heads),
+            dt_bias=self._floats(heads),
+            state=self._floats(6, heads, size, width, dtype=np.float32),
+        )
+
+    def gated_rms_norm(self):
+        size = self._width()
+        shape = self._batch, size * self._pick(1, 3)
+        gate, weight = self._pick(None, self._floats(*shape)), self._floats(shape[1])
+        return dict(
+            x=self._floats(*shape), gate=gate, weight=weight, group_size=self._pick(None, size)
+        )
+
+    def cached_attention(self):
+        (tokens, sequences), heads, size = self._sequences(), self._pick(1, 2), self._width()
+        return sequences | dict(
+            q=self._floats(tokens, heads * self._pick(1, 3), size),
+            k=self._floats(tokens, heads, size),
+            v=self._floats(tokens, heads, size),
+            key_cache=self._floats(6, heads, 20, size),
+            value_cache=self._floats(6, heads, 20, size),
+        )
+
+    def activate(self):
+        x = self._floats(self._batch, 2 * self._width())
+        return dict(x=x, activation=self._pick(*ACTIVATIONS), gated=self._pick(False, True))
+
+    def rotate(self):
+        half = self._width()
+        cos, sin = self._floats(2, self._batch, half, dtype=np.float32)
+        return dict(
+            x=self._floats(self._batch, 3, 2 * half),
+            cos=cos,
+            sin=sin,
+            num_heads=self._pick(0, 2, 3),
+        )
+
+
+OPS = [name for name in vars(Calls) if not name.startswith("_")]

@@ -1,0 +1,80 @@
+"""Judges any call of any op, valid or not."""
+
+import contextlib
+import os
+import warnings
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from fastdeploy import reference
+from fastdeploy.ops import gpu
+from fastdeploy.ops.gpu import _layers
+from fastdeploy.reference import _layers as layer_references
+from tests.parity import FLOATS, OpTest
+
+# The absolute error allowed beside rounding to the dtype. All other ops are exact.
+APPROXIMATE = {
+    "sample_with_logprobs": 2e-6,
+    "top_k_renorm_probs": 0,
+    "embedding_norms": 0,
+    "embedding_renorm": 0,
+    "causal_conv1d": 1e-5,
+    "selective_scan": 1e-4,
+    "gated_rms_norm": 1e-5,
+    "cached_attention": 1e-5,
+    "activate": 1e-5,
+    "rotate": 1e-5,
+}
+# Where exact arithmetic gives no finite number, these may give any value.
+NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "top_k_renorm_probs"}
+
+
+def map_arrays(call, function):
+    """Applies `function` once to each array, so that aliases stay aliases."""
+    arrays = {id(value): value for value in call.values() if isinstance(value, np.ndarray)}
+    mapped = {key: function(array) for key, array in arrays.items()}
+    return {name: mapped.get(id(value), value) for name, value in call.items()}
+
+
+class OracleTest(OpTest):
+    def assert_close(self, name, actual, expected, what):
+        if isinstance(expected, list | tuple):
+            for index, pair in enumerate(zip(actual, expected, strict=True)):
+                self.assert_close(name, *pair, f"{what} {index}")
+        elif expected is None or actual.dtype not in FLOATS:
+            self.assert_same(actual, expected, what)
+        else:
+            step = ml_dtypes.finfo(actual.dtype)
+            tolerance = dict(rtol=0)
+            if name in APPROXIMATE:
+                atol = APPROXIMATE[name] + float(step.smallest_subnormal)
+                tolerance = dict(rtol=1e-5 + float(step.eps), atol=atol)
+            if name in NETWORK_OPS:
+                expected = np.where(np.isfinite(expected), expected, actual)
+            self.assert_same(actual, expected, what, **tolerance)
+
+    def check_call(self, name, call, placed, may_refuse):
+        """`call` has the NumPy arguments, and `placed` the back end's copies."""
+        op = getattr(gpu, name, None) or getattr(_layers, name)
+        arrays = [key for key, value in call.items() if isinstance(value, np.ndarray)]
+        try:
+            with mock.patch.dict(os.environ, FASTDEPLOY_CHECK_INPUTS="1"):
+                result = self.get(op(**placed))
+        except (TypeError, ValueError) as error:
+            self.assertTrue(may_refuse, error)
+            self.assertRegex(str(error), r"^[a-z0-9_]+: ", "the error names no op")
+            for key in arrays:
+                self.assert_same(self.get(placed[key]), call[key], f"{key} after an error")
+            with contextlib.suppress(TypeError, ValueError):
+                op(**placed)
+            return
+
+        copies = map_arrays(call, np.copy)
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            expected = (getattr(reference, name, None) or getattr(layer_references, name))(**copies)
+            self.assert_close(name, result, expected, "result")
+            for key in arrays:
+                self.assert_close(name, self.get(placed[key]), copies[key], key)

@@ -1,0 +1,56 @@
+"""Every op on random calls, most of them spoiled.
+
+A call gives the reference's result, or raises and leaves its arguments alone. On a GPU that checks
+no contents, it still touches no memory but its own. FASTDEPLOY_FUZZ_CASES=FIRST:END picks the cases
+of each op, and scripts/sanitize runs them under the sanitizers.
+"""
+
+import os
+import zlib
+
+import numpy as np
+
+from fastdeploy._native import dlpack
+from tests.fuzz.calls import OPS, Calls
+from tests.fuzz.damage import DAMAGES
+from tests.fuzz.oracle import OracleTest, map_arrays
+from tests.parity import LAYOUTS, on_backends
+
+CASES = range(*map(int, os.environ.get("FASTDEPLOY_FUZZ_CASES", "0:30").split(":")))
+
+
+def make_case(name, number):
+    """The arguments, and whether they were spoiled."""
+    rng = np.random.default_rng([zlib.crc32(name.encode()), number])
+    call = getattr(Calls(rng), name)()
+    count = rng.integers(4)
+    for _ in range(count):
+        if any(isinstance(value, np.ndarray) for value in call.values()):
+            DAMAGES[rng.integers(len(DAMAGES))](rng, call)
+    return map_arrays(call, lambda array: LAYOUTS[rng.integers(len(LAYOUTS))](array)), count > 0
+
+
+class Fuzz(OracleTest):
+    def test_every_op_is_covered(self):
+        # One runs inside sample_with_logprobs, and the other gets no input but its own messages.
+        self.assertEqual(set(dlpack.op_names()) - set(OPS), {"logprobs", "sample_shard"})
+
+    def run_case(self, name, number):
+        call, is_spoiled = make_case(name, number)
+        self.check_call(name, call, map_arrays(call, self.put), may_refuse=is_spoiled)
+
+
+def _test_of(name):
+    @on_backends("numpy", "emulator")
+    def test(self):
+        for number in CASES:
+            try:
+                self.run_case(name, number)
+            except Exception as error:
+                raise AssertionError(f"FASTDEPLOY_FUZZ_CASES={number}:{number + 1}") from error
+
+    return test
+
+
+for _name in OPS:
+    setattr(Fuzz, f"test_{_name}", _test_of(_name))

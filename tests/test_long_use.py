@@ -1,0 +1,114 @@
+"""The ops inside a server: many calls, several threads, forks."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.logits import flat_rows
+from fastdeploy._native import dlpack
+from fastdeploy.ops import gpu
+from tests.fuzz.calls import Calls
+from tests.parity import OpTest, on_backends
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def peaked(peak):
+    logits = np.zeros((4, 262144), np.float32)
+    logits[:, peak] = 1
+    return logits
+
+
+class LongUse(OpTest):
+    def setUp(self):
+        self.addCleanup(dlpack.set_num_threads, dlpack.num_threads())
+        dlpack.set_num_threads(3)
+
+    @on_backends("numpy-avx2", "paddle")
+    def test_memory_is_flat_over_a_million_calls(self):
+        calls = []
+        for name in gpu.__all__:
+            call = getattr(Calls(np.random.default_rng(2)), name)()  # a seed with tiny shapes
+            arguments = {key: self.put(value) for key, value in call.items()}
+            calls.append((getattr(gpu, name), arguments))
+
+        def run(rounds):
+            for _ in range(rounds):
+                for op, arguments in calls:
+                    op(**arguments)
+                with self.assertRaises(ValueError):
+                    gpu.sample(**sample_arguments | dict(top_p=2.0))
+
+        sample_arguments = dict(calls)[gpu.sample]
+        run(500)
+        before = resident_bytes()
+        run(10**6 // len(calls))
+        # The smallest leak, 32 bytes a call in one op, would be 1.4 MB.
+        self.assertLess(resident_bytes() - before, 1 << 20)
+
+    @on_backends("numpy", "paddle", "torch")
+    def test_threads_share_no_workspace(self):
+        def draws(peak):
+            logits = self.put(peaked(peak))
+            return {id for _ in range(50) for id in self.get(gpu.sample(logits, top_k=1)).tolist()}
+
+        with ThreadPoolExecutor(4) as pool:
+            self.assertEqual(list(pool.map(draws, [3, 200000] * 2)), [{3}, {200000}] * 2)
+
+    @on_backends("torch-gpu")
+    def test_streams_share_no_workspace(self):
+        cuda, results = self.backend.torch.cuda, {3: [], 200000: []}
+        work = [(peak, self.put(peaked(peak)), cuda.Stream()) for peak in results]
+        cuda.synchronize()
+        for peak, logits, stream in work * 50:
+            with cuda.stream(stream):
+                results[peak].append(gpu.sample(logits, top_k=1))
+        cuda.synchronize()
+        for peak, draws in results.items():
+            self.assertEqual({id for ids in draws for id in ids.tolist()}, {peak})
+
+    @on_backends("numpy", "paddle", "torch")
+    def test_a_long_kernel_releases_the_interpreter(self):
+        if self.backend.is_gpu:
+            self.skipTest("a launch does not wait")
+        logits, gate, passed = self.put(flat_rows(8, 262144)), threading.Lock(), []
+        gpu.sample(logits, seed=0)  # any lazy import has happened
+        gate.acquire()
+        other = threading.Thread(target=lambda: passed.append(gate.acquire()))
+        # With so long an interval, another thread runs only when this one lets go.
+        self.addCleanup(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(1000)
+        other.start()
+        gate.release()
+        for _ in range(500):
+            if not passed:
+                gpu.sample(logits, top_p=0.9, seed=0)
+        self.assertTrue(passed)
+        other.join()
+
+    def test_a_forked_child_has_threads_of_its_own(self):
+        logits = flat_rows(8, 262144)
+        expected = gpu.sample(logits, top_p=0.9, seed=1).tolist()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: self.assertEqual(
+                gpu.sample(logits, top_p=0.9, seed=1).tolist(), expected
+            )
+        )
+        child.start()
+        self.addCleanup(child.kill)
+        child.join(120)
+        self.assertEqual(child.exitcode, 0)
+
+    def test_the_thread_count_changes_no_token(self):
+        logits, results = flat_rows(16, 100000), []
+        for threads in [1, 2, 7]:
+            dlpack.set_num_threads(threads)
+            results.append(gpu.sample(logits, top_p=0.5, seed=1).tolist())
+        self.assertEqual(results, results[:1] * 3)
