@@ -1,4 +1,4 @@
-"""Offsets past 32 bits. FASTDEPLOY_TEST_HUGE=1 adds the tests that need up to 10 GB of memory."""
+"""Offsets past 32 bits. FASTDEPLOY_TEST_LONG=1 adds the tests that need up to 10 GB of memory."""
 
 import mmap
 import os
@@ -12,7 +12,7 @@ from tests.fuzz.oracle import OracleTest
 from tests.parity import BFLOAT16, FLOATS, i32, i64, on_backends
 
 huge = unittest.skipUnless(
-    os.environ.get("FASTDEPLOY_TEST_HUGE") == "1", "set FASTDEPLOY_TEST_HUGE=1"
+    os.environ.get("FASTDEPLOY_TEST_LONG") == "1", "set FASTDEPLOY_TEST_LONG=1"
 )
 
 FAR = 2**31 + 64

@@ -45,6 +45,13 @@ def rebuild_padding(
     Returns:
         Without offsets [B, D]: each prefill's last row and each decode's first. With offsets, one
         row for each prefill and for each decode token.
+
+    Example:
+        >>> import numpy as np
+        >>> this, decoder, encoder = np.int32([[3, 0, 2], [0, 0, 5], [3, 0, 0]])
+        >>> packed, starts = np.float32([[1], [2], [3], [4], [5]]), np.int32([0, 3, 3, 5])
+        >>> rebuild_padding(packed, starts, this, decoder, encoder, None, 4).tolist()
+        [[3.0], [0.0], [4.0]]
     """
     if enable_logprob is None and max_input_length is None:
         first_token_out, max_input_length = None, first_token_out
@@ -84,6 +91,12 @@ def get_padding_offset(
     Returns:
         The packed ids, int64 [T]; each one's row, int32 [T]; and the boundaries `cu_seqlens_q` and
         `cu_seqlens_k`, equal, int32 [B + 1]. Slots that no row fills hold 0.
+
+    Example:
+        >>> import numpy as np
+        >>> ids, this = np.array([[11, 12, 0], [21, 0, 0]]), np.int32([2, 1])
+        >>> [x.tolist() for x in get_padding_offset(ids, np.int32([1, 3]), np.array([3]), this)]
+        [[11, 12, 21], [0, 0, 1], [0, 2, 3], [0, 2, 3]]
     """
     return call(
         "get_padding_offset", input_ids, cum_offsets, token_num, seq_lens_this_time, num_tokens
@@ -104,6 +117,13 @@ def speculate_get_padding_offset(
     """`get_padding_offset`, with rows that are not in prefill read from `draft_tokens`.
 
     `draft_tokens` is int64 [B, K], and columns past K read as 0.
+
+    Example:
+        >>> import numpy as np
+        >>> ids, drafts = np.array([[11, 12, 0], [21, 0, 0]]), np.array([[0, 0], [31, 32]])
+        >>> padding, this, encoder = np.int32([[1, 2], [2, 2], [2, 0]])
+        >>> speculate_get_padding_offset(ids, drafts, padding, np.array([4]), this, encoder)[0]
+        array([11, 12, 31, 32])
     """
     return call(
         "speculate_get_padding_offset",

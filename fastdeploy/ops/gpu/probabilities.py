@@ -24,10 +24,11 @@ def rejection_top_p_sampling(
     Returns:
         int64 [B, 1]. A row gets -1 if it has a NaN, an infinity or no mass, or a negative `top_p`.
 
-    >>> import numpy as np
-    >>> probs = np.array([[0.2, 0.5, 0.3]], np.float32)
-    >>> rejection_top_p_sampling(probs, np.zeros(1, np.float32)).tolist()
-    [[1]]
+    Example:
+        >>> import numpy as np
+        >>> probs = np.array([[0.2, 0.5, 0.3]], np.float32)
+        >>> rejection_top_p_sampling(probs, np.zeros(1, np.float32)).tolist()
+        [[1]]
     """
     return call("rejection_top_p_sampling", probs, top_p, top_k, seed)[0]
 
@@ -44,9 +45,10 @@ def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
         A new float32 [B, V]. A row is copied unchanged if k is not between 1 and V - 1, or if it
         has fewer than k positive values, a NaN or an infinity.
 
-    >>> import numpy as np
-    >>> top_k_renorm_probs(np.array([[3, 0.5, 1]], np.float32), np.array([2])).tolist()
-    [[0.75, 0.0, 0.25]]
+    Example:
+        >>> import numpy as np
+        >>> top_k_renorm_probs(np.array([[3, 0.5, 1]], np.float32), np.array([2])).tolist()
+        [[0.75, 0.0, 0.25]]
     """
     return call("top_k_renorm_probs", probs, top_k)[0]
 
@@ -62,8 +64,9 @@ def min_p_sampling(probs: Tensor, min_p: Tensor) -> Tensor:
     Returns:
         A new float32 [B, V]. A row with a NaN, an infinity or no mass is copied unchanged.
 
-    >>> import numpy as np
-    >>> min_p_sampling(np.array([[4, 2, 1]], np.float32), np.array([0.5], np.float32)).tolist()
-    [[4.0, 2.0, 0.0]]
+    Example:
+        >>> import numpy as np
+        >>> min_p_sampling(np.array([[4, 2, 1]], np.float32), np.array([0.5], np.float32)).tolist()
+        [[4.0, 2.0, 0.0]]
     """
     return call("min_p_sampling", probs, min_p)[0]

@@ -69,9 +69,10 @@ def sample(
         int64 [B]. A row gets -1 if nothing is allowed, an allowed logit is NaN, or an entry of a
         per-row tensor is out of range. A number that is out of range raises ValueError.
 
-    >>> import numpy as np
-    >>> sample(np.array([[1, 4, 2], [3, 0, 3]], np.float32), temperature=0).tolist()
-    [1, 0]
+    Example:
+        >>> import numpy as np
+        >>> sample(np.array([[1, 4, 2], [3, 0, 3]], np.float32), temperature=0).tolist()
+        [1, 0]
     """
     return call(
         "sample", logits, temperature, top_k, top_p, min_p, seed, position,
@@ -105,10 +106,11 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
         logits hold -1 and -inf. Where the id is -1, or the raw row has a NaN or +inf, `logprob` is
         NaN and `rank` 0.
 
-    >>> import numpy as np
-    >>> result = sample_with_logprobs(np.array([[0, 5, 5]], np.float32), 2, temperature=0)
-    >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
-    ([1], [1], [[1, 2]])
+    Example:
+        >>> import numpy as np
+        >>> result = sample_with_logprobs(np.float32([[0, 5, 5]]), 2, temperature=0)
+        >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
+        ([1], [1], [[1, 2]])
     """
     ids = call("sample", logits, *all_options("sample_with_logprobs", options).values())[0]
     return Sampled(ids, *call("logprobs", logits, ids, num_logprobs, options.get("vocab_size")))
@@ -132,11 +134,12 @@ def verify_drafts(
         A named tuple: `ids` int64 [B, K + 1], the accepted drafts and one more token, padded with
         -1; and `counts` int32 [B], the number of tokens in each row of `ids`.
 
-    >>> import numpy as np
-    >>> logits = np.eye(4, dtype=np.float32)[[2, 3, 0]]
-    >>> ids, counts = verify_drafts(logits, np.array([[2, 1]]), np.array([3]), temperature=0)
-    >>> ids.tolist(), counts.tolist()
-    ([[2, 3, -1]], [2])
+    Example:
+        >>> import numpy as np
+        >>> logits = np.eye(4, dtype=np.float32)[[2, 3, 0]]
+        >>> ids, counts = verify_drafts(logits, np.array([[2, 1]]), np.array([3]), temperature=0)
+        >>> ids.tolist(), counts.tolist()
+        ([[2, 3, -1]], [2])
     """
     values = all_options("verify_drafts", options).values()
     return Verified(*call("verify_drafts", logits, *values, draft_ids, seq_lens_output))

@@ -1,0 +1,45 @@
+"""The examples in the manual and in the wrappers' docstrings run, and the manual's links hold."""
+
+import doctest
+import re
+import unittest
+from pathlib import Path
+
+from fastdeploy.ops import gpu
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+class Docs(unittest.TestCase):
+    def test_blocks_marked_python_run(self):
+        """A block marked `py` needs a download or a launch, and is left out."""
+        for page in PAGES:
+            namespace = {"__name__": "__main__"}
+            for block in re.findall(r"^```python\n(.*?)^```", read(page), re.M | re.S):
+                with self.subTest(page=page.name):
+                    exec(compile(block, page.name, "exec"), namespace)
+
+    def test_every_op_has_an_example_that_runs(self):
+        for name in gpu.__all__:
+            with self.subTest(op=name):
+                self.assertIn(f"`{name}`", read(ROOT / "docs/ops.md"))
+                text = getattr(gpu, name).__doc__
+                example = doctest.DocTestParser().get_doctest(text, dict(vars(gpu)), name, None, 0)
+                failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+                self.assertEqual((failed, attempted > 0), (0, True))
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", read(page)):
+                target = page.parent / path if path else page
+                with self.subTest(page=page.name, link=f"{path}#{anchor}"):
+                    self.assertTrue(target.exists())
+                    if anchor:
+                        self.assertRegex(
+                            read(target).lower(), f"(?m)^#+ {anchor.replace('-', '.')}$"
+                        )
