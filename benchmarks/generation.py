@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,8 +32,11 @@ TEXT = (
     "point, and wrote their names in a book that nobody had asked him to keep. One night in "
     "November a ship went by that he had seen sink twenty years before, and he put down his pen."
 )
-# One layer of the 130M Mamba-2.
-MAMBA = {"hidden_size": 768, "num_heads": 24, "head_dim": 64, "state_size": 128, "n_groups": 1}
+# Heads have 64 channels and a state of 128.
+MIXERS = {
+    "MambaModel's defaults at 256": {"hidden_size": 256, "num_heads": 8, "n_groups": 8},
+    "Mamba-2 130M": {"hidden_size": 768, "num_heads": 24, "n_groups": 1},
+}
 
 Row = dict[str, str]
 
@@ -52,8 +57,8 @@ def transformers_greedy(model: Any, prompts: list[list[int]]) -> Iterator[list[i
     """Its cheapest loop: a cached forward pass and an argmax, with none of generate's extras."""
     ids, cache = torch.tensor(prompts), None
     while True:
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = output.logits.argmax(-1), output.cache
         yield ids.ravel().tolist()
 
 
@@ -133,10 +138,10 @@ def decode(steps: int) -> Iterator[Row]:
             yield {"model": name} | time_decode(llm, theirs, prompts, steps)
 
 
-def one_mamba_layer() -> tuple[Any, Any]:
+def one_mamba_layer(name: str) -> tuple[Any, Any]:
     """The same random model, ours and transformers'."""
     torch.manual_seed(0)
-    config = transformers.Mamba2Config(vocab_size=16, num_hidden_layers=1, **MAMBA)
+    config = transformers.Mamba2Config(vocab_size=16, num_hidden_layers=1, **MIXERS[name])
     theirs = transformers.Mamba2ForCausalLM(config).eval()
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
@@ -148,33 +153,40 @@ def one_sequence(new: int, past: int, caches: Any) -> Step:
     return Step(paddle.arange(past, past + new), cu_seqlens, slots, past_lens, caches)
 
 
-def mixer(steps: int) -> Iterator[Row]:
-    """A whole block on both sides: norm, projections, convolution, scan and residual."""
-    ours, theirs = one_mamba_layer()
-    x = np.random.default_rng(0).standard_normal((PREFILL_TOKENS, MAMBA["hidden_size"]), np.float32)
+def time_mixer(name: str) -> Row:
+    """A whole block on both sides: norms, projections, convolution, scan and residual."""
+    ours, theirs = one_mamba_layer(name)
+    x = np.random.default_rng(0).standard_normal(
+        (PREFILL_TOKENS, ours.config.hidden_size), np.float32
+    )
     step = one_sequence(PREFILL_TOKENS, 0, ours.decoder.new_caches(1, PREFILL_TOKENS))
     our_x, their_x = paddle.to_tensor(x), torch.tensor(x[None])
     runs = (
-        lambda: ours.decoder.layers[0](our_x, step),
-        lambda: theirs.backbone.layers[0](their_x)[0],
+        lambda: ours.decoder(our_x.clone(), step),
+        lambda: theirs.backbone.norm_f(theirs.backbone.layers[0](their_x))[0],
     )
     actual, expected = (run().numpy() for run in runs)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * abs(expected).max())
     projections = [
         (paddle.ones([PREFILL_TOKENS, weight.shape[0]]), weight)
-        for name, weight in ours.named_parameters()
-        if name.endswith("_proj.weight")
+        for key, weight in ours.named_parameters()
+        if key.endswith("_proj.weight")
     ]
     our_time, their_time, products = median_seconds(
         *runs, lambda: [paddle.matmul(*pair) for pair in projections], rounds=5
     )
-    yield {
+    return {
+        "mixer": name,
         "tokens": str(PREFILL_TOKENS),
         "ours, ms": f"{our_time * 1e3:.0f}",
         "its matmuls, ms": f"{products * 1e3:.0f}",
         "transformers, ms": f"{their_time * 1e3:.0f}",
         "speed-up (goal 3)": f"{their_time / our_time:.1f}",
     }
+
+
+def mixer(steps: int) -> Iterator[Row]:
+    return map(time_mixer, MIXERS)
 
 
 def flatness(steps: int) -> Iterator[Row]:
@@ -186,10 +198,10 @@ def flatness(steps: int) -> Iterator[Row]:
             new = min(past - start, PREFILL_TOKENS)
             model.decoder(paddle.randn([new, width]), one_sequence(new, start, caches))
         hidden, step = paddle.randn([1, width]), one_sequence(1, past, caches)
-        return lambda: model.decoder(hidden, step)
+        return lambda: model.decoder(hidden.clone(), step)
 
     for name, model, cases in [
-        ("one Mamba layer", one_mamba_layer()[0], [(16, 17), (8192, 8193)]),
+        ("one Mamba layer", one_mamba_layer("Mamba-2 130M")[0], [(16, 17), (8192, 8193)]),
         (f"layers of {MODELS[1]}", load_pretrained(MODELS[1]), [(16, 17), (16, 8192)]),
     ]:
         times = median_seconds(*(decode_step(model, *case) for case in cases), rounds=4 * steps)
@@ -218,12 +230,16 @@ def main() -> None:
     paddle.set_device("cpu")
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
+    logging.getLogger().setLevel(logging.WARNING)
     paddle.base.core.set_num_threads(args.threads)
     torch.set_num_threads(args.threads)
     dlpack.set_num_threads(args.threads)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    report = f"Threads: {args.threads}. Kernels: {dlpack.active_isa()}. Times are medians.\n"
+    report = (
+        f"Medians. Threads: {args.threads}. Kernels: {dlpack.active_isa()}. "
+        f"MKL_DEBUG_CPU_TYPE: {os.environ.get('MKL_DEBUG_CPU_TYPE', 'unset')}.\n"
+    )
     for name in args.only:
         section = f"\n## {name}\n\n{table(list(SECTIONS[name](args.steps)))}"
         print(section, flush=True)

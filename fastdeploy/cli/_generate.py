@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import sys
 import time
@@ -52,6 +53,8 @@ def run(argv: Sequence[str]) -> None:
     from fastdeploy.engine._llm import prompt_reader
     from fastdeploy.models._checkpoint import Checkpoint
 
+    # Importing Paddle lowers the root logger to INFO, which would print each request to the hub.
+    logging.getLogger().setLevel(logging.WARNING)
     params = SamplingParams(**_given(arguments, _SAMPLING))
     reader = prompt_reader(Checkpoint(arguments.model))
     num_read = sum(len(reader.encode(prompt, name)) for name, prompt in prompts.items())

@@ -47,6 +47,7 @@ class Batch:
         self.this_time = vector(list(plan.values()), "int32")
         self.encoder = vector([plan[r] if r.unread_prompt else 0 for r in requests], "int32")
         self.decoder = vector([r.num_cached for r in requests], "int32")
+        self.padding = self._padding(self.this_time)
         self.slots = vector([r.slot for r in requests], "int32")
         self.step_idx = vector([len(r.output_ids) for r in requests], "int64")
         # Stop strings need the text, so the host decides who has stopped, and drops their rows.
@@ -73,10 +74,7 @@ class Batch:
                 history, self.input_ids, *lengths, self.step_idx, self.none_stopped
             )
         ids, rows, cu_seqlens, _ = ops.get_padding_offset(
-            self.input_ids,
-            *self._padding(self.this_time),
-            self.this_time,
-            num_tokens=self.num_tokens,
+            self.input_ids, *self.padding, self.this_time, num_tokens=self.num_tokens
         )
         hidden = self._run_layers(ids, rows, cu_seqlens)
         last = ops.rebuild_padding(
@@ -94,7 +92,8 @@ class Batch:
             self.none_stopped,
         )
         self.step_idx.scale_(1, 1)
-        self.num_tokens = len(self.requests)
+        if self.num_tokens > len(self.requests):  # from now on each row feeds one token
+            self.num_tokens, self.padding = len(self.requests), self._padding(self.this_time)
         self._steps_left -= 1
         drawn = zip(tokens.numpy().tolist(), logprobs, strict=True)
         return [Drawn([token], details) for token, details in drawn]

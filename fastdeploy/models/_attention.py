@@ -7,10 +7,10 @@ import paddle
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig, attention_head_dim, kv_heads
 from fastdeploy.models._mask import masked_attention
-from fastdeploy.models._parts import Branch, Linear, output_initializer
+from fastdeploy.models._parts import Branch, Linear, Projection, output_initializer
 from fastdeploy.models._step import Step
 from fastdeploy.ops.gpu import cached_attention
-from fastdeploy.ops.gpu._layers import rotate
+from fastdeploy.ops.gpu._layers import split_heads
 
 
 class SelfAttention(Branch):
@@ -35,12 +35,9 @@ class SelfAttention(Branch):
         shape, dtype = [slots, self.kv_heads, length, self.head_dim], self.qkv_proj.weight.dtype
         return paddle.empty(shape, dtype), paddle.empty(shape, dtype)
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        first_key, first_value = self.heads, self.heads + self.kv_heads
-        qkv = self.qkv_proj(self.input_norm(hidden)).reshape_([0, -1, self.head_dim])
-        if step.rotation is not None:
-            rotate(qkv, *step.rotation, first_value)
-        q, k, v = qkv[:, :first_key], qkv[:, first_key:first_value], qkv[:, first_value:]
+    def forward(self, x: Tensor, step: Step) -> Projection:
+        qkv, bias = self.qkv_proj(x)
+        q, k, v = split_heads(qkv, bias, *step.rotation, self.heads, self.kv_heads)
         cache = step.caches[self.layer_number]
         mixed = cached_attention(
             q, k, v, *cache, step.cu_seqlens, step.slots, step.past_lens, scale=self.scale

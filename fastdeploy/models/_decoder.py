@@ -8,7 +8,7 @@ from paddle import nn
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._parts import Branch, Table, hidden_norm
+from fastdeploy.models._parts import Branch, Projection, ResidualNorm, Table, with_bias
 from fastdeploy.models._rotary import Rotary
 from fastdeploy.models._step import Caches, Step
 
@@ -32,18 +32,14 @@ class DecoderLayer(nn.Layer):
     ) -> None:
         super().__init__()
         self.layer_number = layer_number
-        self.fp32_residual, self.params_dtype = config.fp32_residual_connection, config.params_dtype
         for branch in branches:
             self.add_sublayer(branch.key, branch(config, layer_number))
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    def forward(self, residual: Tensor, update: Projection, step: Step) -> Projection:
+        """A branch's update is added by the next branch's norm, which saves a pass over both."""
         for branch in self._sub_layers.values():
-            if self.fp32_residual:
-                update = branch(hidden.astype(self.params_dtype), step)
-                hidden = hidden.astype("float32") + update.astype("float32")
-            else:
-                hidden = branch(hidden, step).add_(hidden)
-        return hidden
+            update = branch(branch.input_norm(residual, update), step)
+        return update
 
 
 class Decoder(nn.Layer):
@@ -58,24 +54,26 @@ class Decoder(nn.Layer):
         self.layers = nn.LayerList(
             DecoderLayer(config, number, branches) for number, branches in enumerate(layout, 1)
         )
-        self.final_norm = hidden_norm(config) if post_process else None
-        self.rotary = rotary
+        self.final_norm = ResidualNorm(config) if post_process else None
+        self.rotary, self.fp32_residual = rotary, config.fp32_residual_connection
         self.input_tensor: Tensor | None = None
-
-    def branches(self) -> list[Branch]:
-        return [branch for layer in self.layers for branch in layer.children()]
 
     def new_caches(self, slots: int, length: int) -> Caches:
         return {
             branch.layer_number: cache
-            for branch in self.branches()
+            for layer in self.layers
+            for branch in layer.children()
             if (cache := branch.new_cache(slots, length)) is not None
         }
 
     def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        """Stops before `final_norm`, which only the rows that reach the head need."""
+        """From [T, hidden] to the same. It overwrites its input."""
         if self.rotary is not None:
             step.rotation = self.rotary(step.positions)
+        residual = hidden.astype("float32") if self.fp32_residual else hidden
+        update: Projection = None, None
         for layer in self.layers:
-            hidden = layer(hidden, step)
-        return hidden
+            update = layer(residual, update, step)
+        if self.final_norm is None:
+            return residual + with_bias(*update).astype(residual.dtype)
+        return self.final_norm(residual, update)

@@ -153,10 +153,7 @@ class LanguageModel(nn.Layer):
         return table.weight
 
     def _head(self, hidden: Tensor) -> Tensor:
-        weight = self._head_weight()
-        if self.config.fp32_residual_connection:
-            hidden = hidden.astype(weight.dtype)
-        return paddle.matmul(self.decoder.final_norm(hidden), weight, transpose_y=True)  # type: ignore[misc]
+        return paddle.matmul(hidden, self._head_weight(), transpose_y=True)
 
     def _run(
         self,
@@ -184,7 +181,7 @@ class LanguageModel(nn.Layer):
 
         step = self._step(batch, new, position_ids, attention_mask, params)
         if self.embedding is None:
-            hidden = stage_input.reshape([batch * new, -1])
+            hidden = stage_input.reshape([batch * new, -1]).clone()
         else:
             hidden = self.embedding(input_ids.flatten(), step.positions)
         hidden = self.decoder(hidden, step)

@@ -10,9 +10,17 @@ from paddle import nn
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig, quotient
-from fastdeploy.models._parts import Branch, Linear, RMSNorm, matrix, output_initializer, parameter
+from fastdeploy.models._parts import (
+    Branch,
+    Linear,
+    Projection,
+    matrix,
+    output_initializer,
+    parameter,
+    with_bias,
+)
 from fastdeploy.models._step import Step
-from fastdeploy.ops.gpu import causal_conv1d, selective_scan
+from fastdeploy.ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 
 
 class CausalConv(nn.Layer):
@@ -28,6 +36,16 @@ class CausalConv(nn.Layer):
         return causal_conv1d(
             x, self.weight, self.bias, state, step.cu_seqlens, step.slots, step.past_lens
         )
+
+
+class GatedNorm(nn.Layer):
+    def __init__(self, config: TransformerConfig, width: int) -> None:
+        super().__init__()
+        self.weight = parameter([width], config.params_dtype, nn.initializer.Constant(1.0))
+        self.group_size, self.eps = width // config.mamba_num_groups, config.layernorm_epsilon
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, group_size=self.group_size, eps=self.eps)
 
 
 class MambaMixer(Branch):
@@ -52,7 +70,7 @@ class MambaMixer(Branch):
         self.in_proj = Linear(config, [hidden, in_width], bias, _by_fan_in(hidden))
         self.conv1d = CausalConv(config, self.channels)
         self.dt_bias, self.A_log, self.D = (parameter([self.heads], "float32") for _ in range(3))
-        self.norm = RMSNorm(config, self.inner, self.groups)
+        self.norm = GatedNorm(config, self.inner)
         self.out_proj = Linear(config, [self.inner, hidden], bias, output_initializer(config, 1))
         if config.perform_initialization:
             dt = paddle.uniform([self.heads], "float32", math.log(0.001), math.log(0.1)).exp()
@@ -67,10 +85,10 @@ class MambaMixer(Branch):
             paddle.empty([slots, self.heads, self.head_dim, self.state_dim], "float32"),
         )
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, step: Step) -> Projection:
         inner, groups = self.inner, self.groups
         conv_state, scan_state = step.caches[self.layer_number]
-        projected = self.in_proj(self.input_norm(hidden))
+        projected = with_bias(*self.in_proj(x))
         z, dt = projected[:, :inner], projected[:, -self.heads :]
         xbc = self.conv1d(projected[:, inner : -self.heads], conv_state, step)
         bc = xbc[:, inner:].reshape([0, 2 * groups, self.state_dim])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._parts import Branch, Linear, output_initializer
+from fastdeploy.models._parts import Branch, Linear, Projection, output_initializer
 from fastdeploy.models._step import Step
 from fastdeploy.ops.gpu._layers import activate
 
@@ -22,6 +22,6 @@ class MLP(Branch):
         self.up_proj = Linear(config, [hidden, 2 * width if self.gated else width], bias)
         self.down_proj = Linear(config, [width, hidden], bias, output_initializer(config))
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        wide = self.up_proj(self.input_norm(hidden))
-        return self.down_proj(activate(wide, self.activation, gated=self.gated))
+    def forward(self, x: Tensor, step: Step) -> Projection:
+        wide, bias = self.up_proj(x)
+        return self.down_proj(activate(wide, bias, self.activation, gated=self.gated))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import paddle
 from paddle import nn
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig
-from fastdeploy.ops.gpu import embedding_gather, gated_rms_norm
+from fastdeploy.ops.gpu import embedding_gather
+from fastdeploy.ops.gpu._layers import add_norm
+
+# A matrix product, and its bias if it has one. The op that reads the product adds the bias.
+Projection: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 def parameter(shape: list[int], dtype: str, initializer: Any = None) -> Tensor:
@@ -38,9 +42,12 @@ class Linear(nn.Layer):
         self.weight = matrix(config, shape, initializer)
         self.bias = parameter(shape[1:], config.params_dtype) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        product, bias = paddle.matmul(x, self.weight), self.bias
-        return product if bias is None else product.add_(bias)
+    def forward(self, x: Tensor) -> Projection:
+        return paddle.matmul(x, self.weight), self.bias
+
+
+def with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product.add_(bias)
 
 
 class Table(nn.Layer):
@@ -54,34 +61,22 @@ class Table(nn.Layer):
         return embedding_gather(ids, self.weight)
 
 
-class RMSNorm(nn.Layer):
-    def __init__(self, config: TransformerConfig, width: int, groups: int = 1) -> None:
+class ResidualNorm(nn.Layer):
+    """Adds the previous branch's update to the residual stream in place, and normalises the sum."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.weight = parameter([width], config.params_dtype, nn.initializer.Constant(1.0))
-        self.group_size, self.eps = width // groups, config.layernorm_epsilon
+        shape, dtype = [config.hidden_size], config.params_dtype
+        self.eps, self.is_layer_norm = config.layernorm_epsilon, config.normalization == "LayerNorm"
+        self.weight = parameter(shape, dtype, nn.initializer.Constant(1.0))
+        self.bias = parameter(shape, dtype) if self.is_layer_norm else None
 
-    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
-        return gated_rms_norm(x, gate, self.weight, group_size=self.group_size, eps=self.eps)
-
-
-class LayerNorm(nn.Layer):
-    def __init__(self, config: TransformerConfig, width: int) -> None:
-        super().__init__()
-        self.weight = parameter([width], config.params_dtype, nn.initializer.Constant(1.0))
-        self.bias = parameter([width], config.params_dtype)
-        self.width, self.eps = width, config.layernorm_epsilon
-
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.layer_norm(x, self.width, self.weight, self.bias, self.eps)
-
-
-def hidden_norm(config: TransformerConfig) -> nn.Layer:
-    kind = RMSNorm if config.normalization == "RMSNorm" else LayerNorm
-    return kind(config, config.hidden_size)
+    def forward(self, residual: Tensor, update: Projection) -> Tensor:
+        return add_norm(residual, *update, self.weight, self.bias, self.eps, self.is_layer_norm)
 
 
 class Branch(nn.Layer):
-    """One pre-norm residual branch: `forward(hidden, step)` gives what to add to [T, hidden]."""
+    """A pre-norm residual branch. `forward(x, step)` turns `input_norm`'s output into an update."""
 
     # Its attribute in a decoder layer, and so a part of its keys in saved state dicts.
     key: ClassVar[str]
@@ -89,7 +84,7 @@ class Branch(nn.Layer):
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:
         super().__init__()
         self.layer_number = layer_number
-        self.input_norm = hidden_norm(config)
+        self.input_norm = ResidualNorm(config)
 
     def new_cache(self, slots: int, length: int) -> tuple[Tensor, Tensor] | None:
         """Unset memory for what the branch remembers. A fresh sequence reads none of it."""

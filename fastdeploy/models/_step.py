@@ -25,4 +25,4 @@ class Step:
     # later keys included. None is plain causal attention.
     hidden_keys: Tensor | None = None
     # The cosines and sines of the positions' rotary angles. The decoder fills them in.
-    rotation: tuple[Tensor, Tensor] | None = None
+    rotation: tuple[Tensor | None, Tensor | None] = None, None

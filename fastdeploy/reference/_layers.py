@@ -7,9 +7,13 @@ import numpy as np
 from fastdeploy.reference._types import Array
 
 
-def activate(x: Array, activation: str, *, gated: bool = False) -> Array:
-    wide = x.astype(np.float64)
-    a, linear = np.split(wide, 2, axis=1) if gated else (wide, np.ones_like(wide))
+def _plus(x: Array, bias: Array | None) -> Array:
+    return x.astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
+
+
+def activate(x: Array, bias: Array | None, activation: str, *, gated: bool = False) -> Array:
+    y = _plus(x, bias)
+    a, linear = np.split(y, 2, axis=1) if gated else (y, np.ones_like(y))
     with np.errstate(all="ignore"):
         activated = {
             "gelu": a / 2 * np.vectorize(math.erfc, [np.float64])(-a / math.sqrt(2)),
@@ -21,7 +25,35 @@ def activate(x: Array, activation: str, *, gated: bool = False) -> Array:
         return (activated[activation] * linear).astype(x.dtype)
 
 
-def rotate(x: Array, cos: Array, sin: Array, num_heads: int) -> None:
-    real, imaginary = np.split(x[:, :num_heads].astype(np.float64), 2, axis=2)
-    turned = (real + 1j * imaginary) * (cos + 1j * sin.astype(np.float64))[:, None]
-    x[:, :num_heads] = np.concatenate([turned.real, turned.imag], axis=2)
+def add_norm(
+    residual: Array,
+    update: Array | None,
+    update_bias: Array | None,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    subtract_mean: bool,
+) -> Array:
+    if update is not None:
+        residual[...] = _plus(residual, _plus(update, update_bias))
+    x = residual.astype(np.float64)
+    if x.size:
+        x -= x.mean(axis=1, keepdims=True) if subtract_mean else 0
+        x /= np.sqrt((x**2).mean(axis=1, keepdims=True) + eps)
+    return _plus(x * weight.astype(np.float64), bias).astype(weight.dtype)
+
+
+def split_heads(
+    qkv: Array,
+    bias: Array | None,
+    cos: Array | None,
+    sin: Array | None,
+    num_heads: int,
+    num_kv_heads: int,
+) -> list[Array]:
+    heads = np.stack(np.split(_plus(qkv, bias), num_heads + 2 * num_kv_heads, axis=1), axis=1)
+    if cos is not None and sin is not None:
+        real, imaginary = np.split(heads[:, :-num_kv_heads], 2, axis=2)
+        turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, None]
+        heads[:, :-num_kv_heads] = np.concatenate([turned.real, turned.imag], axis=2)
+    return np.split(heads.astype(qkv.dtype), [num_heads, num_heads + num_kv_heads], axis=1)

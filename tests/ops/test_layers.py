@@ -4,65 +4,115 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
-from fastdeploy.ops.gpu._layers import ACTIVATIONS, activate, rotate
+from fastdeploy.ops.gpu._layers import ACTIVATIONS, activate, add_norm, split_heads
 from fastdeploy.reference import _layers
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, on_backends
+
+FLOAT32 = FLOATS[0]
+REFERENCES = {name: getattr(_layers, name) for name in ("activate", "add_norm", "split_heads")}
 
 
 def rounding_of(dtype):
     """One unit in the last place of a 16-bit result; a few in float32."""
-    return {
-        "rtol": {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}[dtype.name],
-        "atol": 2e-6,
-    }
+    rtol = {"float32": 2e-6, "float16": 2**-10, "bfloat16": 2**-7}[dtype.name]
+    return {"rtol": rtol, "atol": 2e-6}
 
 
-@mock.patch.multiple(reference, create=True, activate=_layers.activate, rotate=_layers.rotate)
+@mock.patch.multiple(reference, create=True, **REFERENCES)
 class LayerOpsTest(OpTest):
+    def normal(self, shape, dtype=FLOAT32, layout=np.asarray):
+        """Multiples of 1/32, so that sums of them are exact in float32."""
+        return layout((np.round(self.rng.standard_normal(shape) * 32) / 32).astype(dtype))
+
     @on_backends()
     def test_activations_over_their_range(self):
         x = np.concatenate([np.linspace(-12, 12, 999), [-1e4, -100, 100, 1e4, np.nan]])
         for name in ACTIVATIONS:
-            self.check(activate, f32([x]), name, tolerance=rounding_of(FLOATS[0]))
+            self.check(activate, f32([x]), None, name, tolerance=rounding_of(FLOAT32))
 
     @on_backends()
-    def test_activate_widths_dtypes_and_layouts(self):
-        for width, dtype, layout in itertools.product([2, 14, 24, 64], FLOATS, LAYOUTS):
-            x = layout(self.rng.standard_normal((3, width)).astype(dtype))
-            for name, gated in ("silu", True), ("gelu", False):
-                self.check(activate, x, name, gated=gated, tolerance=rounding_of(dtype))
+    def test_activate(self):
+        for width, dtype, layout in itertools.product([2, 14, 20, 64], FLOATS, LAYOUTS):
+            x, bias = self.normal((3, width), dtype, layout), self.normal(width, dtype, layout)
+            tolerance = rounding_of(dtype)
+            self.check(activate, x, None, "silu", gated=True, tolerance=tolerance)
+            self.check(activate, x.copy(), bias, "gelu_tanh", gated=True, tolerance=tolerance)
+            self.check(activate, x, bias, "gelu", tolerance=tolerance)
 
     @on_backends()
-    def test_rotate_sizes_dtypes_and_layouts(self):
-        for size, dtype, layout in itertools.product([2, 12, 40, 64], FLOATS, LAYOUTS):
-            x = layout(self.rng.standard_normal((3, 5, size)).astype(dtype))
-            angles = self.rng.uniform(0, 7, (3, size // 2)).astype(np.float32)
-            cos, sin = layout(np.cos(angles)), layout(np.sin(angles))
-            self.check(rotate, x, cos, sin, 4, tolerance=rounding_of(dtype))
+    def test_add_norm(self):
+        for width, dtype, layout in itertools.product([3, 21, 600], FLOATS, LAYOUTS):
+            rows = [self.normal((3, width), kind, layout) for kind in (dtype, dtype, FLOAT32)]
+            residual, update, wide = rows
+            update_bias, weight, bias = (self.normal(width, dtype, layout) for _ in range(3))
+            for arguments in [
+                (residual, update, update_bias, weight, bias, 1e-5, True),
+                (wide, update, None, weight, None, 0.5, False),
+                (residual.copy(), None, None, weight.copy(), bias, 1e-5, True),
+            ]:
+                self.check(add_norm, *arguments, tolerance=rounding_of(dtype))
 
     @on_backends()
-    def test_more_rows_than_one_pass_of_the_grid_or_one_thread(self):
-        x = self.rng.standard_normal((300, 8, 128)).astype(np.float32)
-        tolerance, angles = rounding_of(x.dtype), x[:, 0, :64].copy()
-        self.check(activate, x.reshape(300, -1), "silu", gated=True, tolerance=tolerance)
-        self.check(rotate, x, np.cos(angles), np.sin(angles), 8, tolerance=tolerance)
+    def test_a_large_mean_does_not_swamp_the_variance(self):
+        x, weight = 4096 + self.normal((2, 64)), np.ones(64, np.float32)
+        self.check(add_norm, x, None, None, weight, None, 0, True, tolerance=rounding_of(FLOAT32))
+
+    @on_backends()
+    def test_split_heads(self):
+        for size, dtype, layout in itertools.product([1, 3, 12, 40], FLOATS, LAYOUTS):
+            qkv, bias = (
+                self.normal((3, 7 * size), dtype, layout),
+                self.normal(7 * size, dtype, layout),
+            )
+            tolerance = rounding_of(dtype)
+            self.check(split_heads, qkv.copy(), bias, None, None, 3, 2, tolerance=tolerance)
+            if size % 2 == 0:
+                angles = self.normal((3, size // 2))
+                cos, sin = layout(np.cos(angles)), layout(np.sin(angles))
+                self.check(split_heads, qkv, None, cos, sin, 3, 2, tolerance=tolerance)
+                self.check(
+                    split_heads, qkv.copy(), bias.copy(), cos, sin, 5, 1, tolerance=tolerance
+                )
+
+    @on_backends()
+    def test_more_work_than_one_pass_or_one_thread_takes(self):
+        x, bias, tolerance = self.normal((40, 5120)), self.normal(5120), rounding_of(FLOAT32)
+        angles = self.normal((40, 64))
+        self.check(activate, x, bias, "relu", tolerance=tolerance)
+        self.check(split_heads, x, bias, np.cos(angles), np.sin(angles), 32, 4, tolerance=tolerance)
+        self.check(add_norm, x[:9].copy(), x[9:18], bias, bias, bias, 0, True, tolerance=tolerance)
 
     @on_backends()
     def test_empty_input(self):
-        for shape in (0, 4), (3, 0):
-            self.check(activate, np.zeros(shape, np.float32), "relu", gated=True)
-        angles = np.ones((2, 1), np.float32)
-        self.check(rotate, np.ones((0, 2, 2), np.float32), angles[:0], angles[:0], 2)
-        self.check(rotate, np.ones((2, 2, 2), np.float32), angles, angles, 0)
+        for rows, width in (0, 6), (3, 0):
+            x, weight = self.normal((rows, width)), self.normal(width)
+            self.check(activate, x, weight, "relu", gated=True)
+            self.check(add_norm, x, None, None, weight, None, 0, True)
+            self.check(split_heads, x, weight, None, None, 1, 1)
 
     @on_backends()
     def test_bad_arguments(self):
-        x, angles = np.ones((2, 3, 4), np.float32), np.ones((2, 2), np.float32)
-        self.assert_refused(ValueError, "even width", activate, f32([[1]]), "relu", gated=True)
-        self.assert_refused(ValueError, "activation must be one of", activate, angles, "tanh")
-        for message, arguments in [
-            ("x must have an even head size, got 3", (x[:, :, :3], angles, angles, 1)),
-            (r"sin must have shape \[2, 2\]", (x, angles, angles[:1], 1)),
-            ("num_heads must be .* got 4", (x, angles, angles, 4)),
+        x, weight, angles = self.normal((2, 12)), self.normal(12), self.normal((2, 2))
+        for op, message, arguments in [
+            (activate, r"bias must have shape \[12\]", (x, weight[1:], "relu")),
+            (activate, "activation must be one of", (x, None, "tanh")),
+            (
+                add_norm,
+                r"update must have shape \[2, 12\]",
+                (x, x[:1].copy(), None, weight, None, 0, True),
+            ),
+            (add_norm, "update_bias needs an update", (x, None, weight, weight, None, 0, True)),
+            (add_norm, "eps must be 0 or more", (x, None, None, weight, None, -1, True)),
+            (split_heads, "qkv must have a width that its 5 heads", (x, None, None, None, 1, 2)),
+            (split_heads, "qkv must have an even head size", (x, None, angles, angles, 2, 1)),
+            (split_heads, "cos and sin must be given together", (x, None, None, angles, 1, 1)),
+            (split_heads, r"sin must have shape \[2, 2\]", (x, None, angles, angles[:1], 1, 1)),
+            (split_heads, "num_kv_heads must be 1 to", (x, None, None, None, 1, 0)),
         ]:
-            self.assert_refused(ValueError, f"rotate: {message}", rotate, *arguments)
+            self.assert_refused(ValueError, f"{op.__name__}: {message}", op, *arguments)
+        self.assert_refused(
+            ValueError, "even width", activate, f32([[1]]), None, "relu", gated=True
+        )
+        self.assert_refused(
+            TypeError, "bias must have dtype float32", activate, x, weight.astype("f2"), "relu"
+        )

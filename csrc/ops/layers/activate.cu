@@ -1,8 +1,8 @@
 // A thread takes a quad of the output.
 #include "cuda/launch.cuh"
 #include "cuda/math.cuh"
-#include "cuda/quad.cuh"
 #include "ops/layers/activate.h"
+#include "ops/layers/gpu_biased.cuh"
 
 namespace fd {
 namespace {
@@ -18,13 +18,13 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(FD_PARAMS ActivatePa
   const int64_t row_quads = ceil_div(params.out.cols, kQuad);
   for (int64_t quad = grid_thread(); quad < params.out.rows * row_quads; quad += grid_threads()) {
     const int64_t row = quad / row_quads, at = quad % row_quads * kQuad;
-    const Quad<T> x = load_quad<kWhole>(params.x.as<T>()[row], at);
-    const Quad<T> linear = load_quad<kWhole>(params.linear.as<T>()[row], at);
+    const Quad<float> x = load_biased<T, kWhole>(params.input(row), at);
+    const Quad<float> linear = load_biased<T, kWhole>(params.linear(row), at);
     Quad<T> out;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const float value = activated(params.activation, x[i], FastExp{});
-      out.values[i] = from_float<T>(params.linear.data ? value * linear[i] : value);
+      out.values[i] = from_float<T>(params.gated ? value * linear[i] : value);
     }
     store_quad<kWhole>(params.out.as<T>()[row], at, out);
   }
@@ -33,10 +33,9 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(FD_PARAMS ActivatePa
 }  // namespace
 
 void run_cuda(const ActivateParams& params, Gpu& gpu) {
-  const bool whole =
-      has_whole_quads(params.x) && has_whole_quads(params.linear) && has_whole_quads(params.out);
+  const bool whole = has_whole_quads(params.x) && has_whole_quads(params.out);
   const int64_t quads = params.out.rows * ceil_div(params.out.cols, kQuad);
-  with_float_type(params.x.dtype, [&]<class T>(T) {
+  with_float_type(params.out.dtype, [&]<class T>(T) {
     launch(whole ? activate_kernel<T, true> : activate_kernel<T, false>,
            {blocks_for(quads, kThreads, gpu), kThreads}, gpu, params);
   });

@@ -1,9 +1,9 @@
 // activate: an MLP's activation, and its gate if it has one.
 #pragma once
 
-#include "core/views.h"
 #include "cpu/runtime.h"
 #include "cuda/runtime.h"
+#include "ops/layers/biased.h"
 
 namespace fd {
 
@@ -11,10 +11,16 @@ namespace fd {
 enum class Activation { kGelu, kGeluTanh, kSilu, kRelu, kSquaredRelu, kCount };
 
 struct ActivateParams {
-  AnyMatrix x;
-  AnyMatrix linear;  // multiplies the activation of x; empty without a gate
+  Biased x;
   Activation activation;
+  bool gated;
   AnyMatrix out;
+
+  FD_SHARED BiasedRow input(int64_t row) const { return x[row].slice(0, out.cols); }
+  // Multiplies the activation of the input. It is absent without a gate.
+  FD_SHARED BiasedRow linear(int64_t row) const {
+    return gated ? x[row].slice(out.cols, out.cols) : BiasedRow{};
+  }
 };
 
 // Real is a float or a vector of them, and `exp` the back end's exponential.
