@@ -161,7 +161,7 @@ def time_mixer(name: str) -> Row:
     )
     step = one_sequence(PREFILL_TOKENS, 0, ours.decoder.new_caches(1, PREFILL_TOKENS))
     our_x, their_x = paddle.to_tensor(x), torch.tensor(x[None])
-    runs = (
+    runs: tuple[Callable[[], Any], ...] = (
         lambda: ours.decoder(our_x.clone(), step),
         lambda: theirs.backbone.norm_f(theirs.backbone.layers[0](their_x))[0],
     )
