@@ -25,10 +25,14 @@ class Paddle(NamedTuple):
     version: str
 
 
-def find_paddle() -> Paddle | None:
+def target_folders() -> list[str]:
     # pip's isolation takes the target environment off sys.path, but `site` still knows it.
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    for folder in [*sys.path, *user, *site.getsitepackages()]:
+    return [*user, *site.getsitepackages()]
+
+
+def find_paddle() -> Paddle | None:
+    for folder in [*sys.path, *target_folders()]:
         version_file = Path(folder, "paddle", "version", "__init__.py")
         if version_file.is_file():
             facts = version_facts(version_file)
@@ -56,6 +60,9 @@ def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) ->
     Paddle unseen, and with none its Paddle is installed already.
     """
     dependencies = list(settings["always"])
+    # pip would replace NumPy 1 to suit the newest ml_dtypes, and Paddle 2 crashes beside NumPy 2.
+    if any(any(Path(folder).glob("numpy-1.*-info")) for folder in target_folders()):
+        dependencies.append("numpy<2")
     paddle = find_paddle()
     if paddle and wants_paddle() and any("pip-build-env-" in folder for folder in sys.path):
         dependencies.append(f"{paddle.distribution}=={paddle.version}")
