@@ -1,4 +1,4 @@
-"""Checks what nvcc made of the hot kernels: 16-byte global loads, and no spills or local arrays.
+"""Checks nvcc's output: no spills or local arrays, and 16-byte global loads on the token path.
 
 Its arguments are a library with uncompressed PTX and the log of building it under `-Xptxas=-v`,
 as `scripts/check_cuda_build` makes them.
@@ -13,9 +13,15 @@ TARGETS = {"sm_80", "sm_90"}
 WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.[bfsu]32|v2\.[bfsu]64)")
 STACK_FRAME = re.compile(r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame", re.DOTALL)
 
-# Every kernel is hot unless it is named here.
-MAY_LOAD_NARROWLY = re.compile(r"for_each_kernel|probe_kernel")  # a few integers for each item
-MAY_USE_THE_STACK = re.compile(r"ShardParams")  # it runs between collectives, which take far longer
+# The kernels of the token path that stream rows of floats, in any dtype.
+STREAMING = [
+    "copy_rows_kernel<fd::Gather",
+    "copy_rows_kernel<fd::Rebuild",
+    "penalty_kernel",
+    "::rows_kernel",
+]
+# The one kernel that may spill runs between collectives, which take far longer.
+MAY_SPILL = "ShardParams"
 
 
 def read_ptx(library: Path) -> dict[tuple[str, str], str]:
@@ -35,11 +41,11 @@ def main(library: Path, log: Path) -> bool:
         sys.exit(f"{library} and {log} must describe the same kernels, for {sorted(TARGETS)}")
 
     names = subprocess.check_output(["c++filt", *(name for name, _ in kernels)], text=True)
-    faults = []
+    faults = [f"no kernel is named {part}" for part in STREAMING if part not in names]
     for ((mangled, target), ptx), name in zip(kernels.items(), names.splitlines(), strict=True):
-        if not WIDE_LOAD.search(ptx) and not MAY_LOAD_NARROWLY.search(name):
+        if any(part in name for part in STREAMING) and not WIDE_LOAD.search(ptx):
             faults.append(f"{target}: no 16-byte global load in {name}")
-        if (size := stacks[mangled, target]) and not MAY_USE_THE_STACK.search(name):
+        if (size := stacks[mangled, target]) and MAY_SPILL not in name:
             faults.append(f"{target}: {size} bytes of spills or local arrays in {name}")
     print(*faults, f"{len(kernels)} compiled kernels, {len(faults)} faults", sep="\n")
     return bool(faults)

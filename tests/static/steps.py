@@ -61,7 +61,7 @@ class Draws(Step):
 class EqualDraws(Step):
     def run(self, counts):
         logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
-        return (sample(logits) == sample(logits)).all()
+        return (sample(logits) == sample(logits)).astype("int64").sum()
 
 
 class EqualReadsAroundAWrite(Step):
