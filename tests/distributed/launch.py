@@ -131,6 +131,8 @@ class _Ranks:
                     failure = rank != dying and f"died:\n{self._log(f'workerlog.{rank}')}"
                 if failure:
                     failures[rank] = failure
+                if dying is not None:
+                    connection.close()  # the rank exits, which spares its neighbours Gloo's timeout
         failures |= dict.fromkeys(waiting.values(), "was left waiting")
         if failures or dying is not None:
             self.stop()
