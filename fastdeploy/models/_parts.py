@@ -26,10 +26,12 @@ def parameter(shape: list[int], dtype: str, initializer: Any = None) -> Tensor:
 
 def matrix(config: TransformerConfig, shape: list[int], initializer: Any = None) -> Tensor:
     """A weight that starts random: by default normal, with the config's deviation."""
-    initializer = initializer or nn.initializer.Normal(0.0, config.init_method_std)
-    return parameter(
-        shape, config.params_dtype, initializer if config.perform_initialization else None
-    )
+    weight = parameter(shape, config.params_dtype)
+    if config.perform_initialization:
+        # Paddle 2 draws no 16-bit numbers on the CPU.
+        initializer = initializer or nn.initializer.Normal(0.0, config.init_method_std)
+        weight.set_value(parameter(shape, "float32", initializer).astype(weight.dtype))
+    return weight
 
 
 class Linear(nn.Layer):

@@ -282,18 +282,43 @@ class Calls:
             value_cache=self._floats(6, heads, 20, size),
         )
 
-    def activate(self):
-        x = self._floats(self._batch, 2 * self._width())
-        return dict(x=x, activation=self._pick(*ACTIVATIONS), gated=self._pick(False, True))
+    def _bias(self, width):
+        return self._pick(None, self._floats(width))
 
-    def rotate(self):
-        half = self._width()
-        cos, sin = self._floats(2, self._batch, half, dtype=np.float32)
+    def activate(self):
+        width = 2 * self._width()
         return dict(
-            x=self._floats(self._batch, 3, 2 * half),
+            x=self._floats(self._batch, width),
+            bias=self._bias(width),
+            activation=self._pick(*ACTIVATIONS),
+            gated=self._pick(False, True),
+        )
+
+    def add_norm(self):
+        width = self._width()
+        update = self._pick(None, self._floats(self._batch, width))
+        return dict(
+            residual=self._floats(self._batch, width, dtype=self._pick(None, np.float32)),
+            update=update,
+            update_bias=None if update is None else self._bias(width),
+            weight=self._floats(width),
+            bias=self._bias(width),
+            eps=0.01,
+            subtract_mean=self._pick(False, True),
+        )
+
+    def split_heads(self):
+        size, heads, kv_heads = self._width(), self._pick(1, 3), self._pick(1, 2)
+        width = (heads + 2 * kv_heads) * size
+        rotation = self._floats(2, self._batch, size // 2, dtype=np.float32)
+        cos, sin = rotation if size % 2 == 0 and self._pick(False, True, True) else (None, None)
+        return dict(
+            qkv=self._floats(self._batch, width),
+            bias=self._bias(width),
             cos=cos,
             sin=sin,
-            num_heads=self._pick(0, 2, 3),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
         )
 
 

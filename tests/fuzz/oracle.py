@@ -25,7 +25,8 @@ APPROXIMATE = {
     "gated_rms_norm": 1e-5,
     "cached_attention": 1e-5,
     "activate": 1e-5,
-    "rotate": 1e-5,
+    "add_norm": 1e-5,
+    "split_heads": 1e-5,
 }
 # Where exact arithmetic gives no finite number, these may give any value.
 NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "top_k_renorm_probs"}

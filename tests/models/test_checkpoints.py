@@ -3,6 +3,8 @@
 import copy
 import json
 import os
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -10,7 +12,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from fastdeploy.models import InferenceParams, load_pretrained
+from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -189,3 +191,24 @@ def test_missing_files_are_named(tmp_path):
 def test_sixteen_bits_need_a_gpu(tmp_path):
     with pytest.raises(ValueError, match="dtype bfloat16 needs a GPU"):
         load_pretrained(saved("gpt2", tmp_path), dtype="bfloat16")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
+    """They cannot run on the CPU, but they can be loaded, saved and read back."""
+    theirs = oracle.random_model("mamba2").to(getattr(torch, dtype))
+    theirs.save_pretrained(tmp_path)
+    with mock.patch("fastdeploy.models._pretrained._choose_dtype", return_value=dtype):
+        narrow = load_pretrained(tmp_path)
+    mixer = narrow.decoder.layers[0].mixer
+    assert (mixer.in_proj.weight.dtype, mixer.A_log.dtype) == (
+        getattr(paddle, dtype),
+        paddle.float32,
+    )
+    paddle.save(narrow.state_dict(), str(tmp_path / "saved"))
+    wide = MambaModel(
+        replace(narrow.config, params_dtype="float32"), mamba_stack_spec, oracle.VOCAB, 9
+    )
+    wide.load_state_dict(paddle.load(str(tmp_path / "saved")))
+    expected = oracle.logits(theirs.float(), IDS)
+    np.testing.assert_allclose(wide(paddle.to_tensor(IDS)).numpy(), expected, rtol=0, atol=1e-4)
