@@ -8,7 +8,7 @@ from fastdeploy.reference._types import Array
 
 
 def _plus(x: Array, bias: Array | None) -> Array:
-    return x.astype(np.float64) + (0 if bias is None else bias.astype(np.float64))
+    return x.astype(np.float64) + (0 if bias is None else bias.astype(np.float64).ravel())
 
 
 def activate(x: Array, bias: Array | None, activation: str, *, gated: bool = False) -> Array:
@@ -35,12 +35,12 @@ def add_norm(
     subtract_mean: bool,
 ) -> Array:
     if update is not None:
-        residual[...] = _plus(residual, _plus(update, update_bias))
+        residual[...] = residual.astype(np.float64) + _plus(update, update_bias)
     x = residual.astype(np.float64)
     if x.size:
         x -= x.mean(axis=1, keepdims=True) if subtract_mean else 0
         x /= np.sqrt((x**2).mean(axis=1, keepdims=True) + eps)
-    return _plus(x * weight.astype(np.float64), bias).astype(weight.dtype)
+    return _plus(x * weight.astype(np.float64).ravel(), bias).astype(weight.dtype)
 
 
 def split_heads(
