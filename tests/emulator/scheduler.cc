@@ -61,7 +61,8 @@ struct Cluster {
   std::vector<Block> blocks;
   std::vector<Warp> warps;
   Barrier barrier;
-  unsigned thread = 0;  // the one running, counted across the blocks
+  unsigned thread = 0;   // the one running, counted across the blocks
+  bool has_met = false;  // until then, a block cannot know that the others have started
   std::string error;
 
   Block& block() { return blocks[thread / launch.threads]; }
@@ -178,7 +179,10 @@ int block_barrier(bool vote, int line) {
   return wait_at(cluster->block().barrier, cluster->thread - thread_idx.x, block_dim.x, vote, line);
 }
 
-void cluster_barrier() { wait_at(cluster->barrier, 0, cluster_dim * block_dim.x, false, 0); }
+void cluster_barrier() {
+  wait_at(cluster->barrier, 0, cluster_dim * block_dim.x, false, 0);
+  cluster->has_met = true;
+}
 
 const uint64_t* warp_exchange(uint64_t value) {
   Warp& warp = cluster->warp();
@@ -201,6 +205,9 @@ void* dynamic_shared() { return static_shared(nullptr, cluster->launch.shared_by
 void* map_shared(unsigned rank, const void* variable) {
   if (rank >= cluster_dim) trap("access to a block outside the cluster");
   Block& other = cluster->blocks[rank];
+  if (&other != &cluster->block() && !cluster->has_met) {
+    trap("access to the shared memory of a block that may not have started");
+  }
   if (other.running == 0) trap("access to the shared memory of a block that has exited");
   for (const auto& [key, own] : cluster->block().shared) {
     const auto offset =

@@ -83,6 +83,8 @@ class RebuildPaddingTest(OpTest):
             self.assert_refused(ValueError, message, rebuild_padding, PACKED, *index, 4)
             if self.backend.is_gpu:
                 self.assertEqual(self.call(rebuild_padding, PACKED, *index, 4)[2], 0)
+        far = (i32([2**31 - 1, 0]), i32([1]), i32([0]), i32([2**31 - 1]), None, 4)
+        self.assert_refused(ValueError, f"packed row {2**32 - 3} ", rebuild_padding, PACKED, *far)
         short = (CU_SEQLENS, *LENGTHS, OFFSETS[:2], 4)
         self.assert_refused(
             ValueError, r"\[3 or more\], got \[2\]", rebuild_padding, PACKED, *short

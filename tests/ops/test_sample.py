@@ -57,6 +57,11 @@ class Cuts(SampleTest):
             self.check(sample, np.zeros((3, 20000), np.float32), seed=5, **options)
 
     @on_backends()
+    def test_a_close_race_is_not_cut_short(self):
+        """In a flat row the best tiles' bounds are tight, so a wrong bound loses winners."""
+        self.check(sample, np.zeros((150, 8192), np.float32), seed=6)
+
+    @on_backends()
     def test_sorted_rows(self):
         rising = np.linspace(-5, 5, 20000, dtype=np.float32)
         for options in [dict(top_k=50), dict(top_k=1000, top_p=0.5), dict(top_p=0.2)]:
@@ -238,6 +243,13 @@ class Inputs(SampleTest):
         logits[np.arange(40), np.arange(40) * 53] = NAN
         for dtype in FLOATS:
             self.assertEqual(set(self.call(sample, logits.astype(dtype)).tolist()), {-1})
+
+    @on_backends()
+    def test_a_nan_under_a_bias_is_seen(self):
+        logits = flat_rows(3, 3000)
+        logits[0, 700] = NAN
+        bias = dict(bias_ids=i64([[700]] * 3), bias_values=f32([[1], [NAN], [99]]))
+        self.assertEqual(self.greedy(logits, **bias), [-1, -1, 700])
 
     @on_backends()
     def test_options_out_of_range(self):
