@@ -142,7 +142,7 @@ def one_mamba_layer(name: str) -> tuple[Any, Any]:
     """The same random model, ours and transformers'."""
     torch.manual_seed(0)
     config = transformers.Mamba2Config(vocab_size=16, num_hidden_layers=1, **MIXERS[name])
-    theirs = transformers.Mamba2ForCausalLM(config).eval()
+    theirs = transformers.Mamba2ForCausalLM(config).eval().requires_grad_(False)
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder)
         return load_pretrained(folder), theirs
@@ -162,7 +162,7 @@ def time_mixer(name: str) -> Row:
     step = one_sequence(PREFILL_TOKENS, 0, ours.decoder.new_caches(1, PREFILL_TOKENS))
     our_x, their_x = paddle.to_tensor(x), torch.tensor(x[None])
     runs: tuple[Callable[[], Any], ...] = (
-        lambda: ours.decoder(our_x.clone(), step),
+        lambda: ours.decoder(our_x.clone(), None, step),
         lambda: theirs.backbone.norm_f(theirs.backbone.layers[0](their_x))[0],
     )
     actual, expected = (run().numpy() for run in runs)
@@ -196,9 +196,9 @@ def flatness(steps: int) -> Iterator[Row]:
         caches, width = model.decoder.new_caches(1, capacity), model.config.hidden_size
         for start in range(0, past, PREFILL_TOKENS):
             new = min(past - start, PREFILL_TOKENS)
-            model.decoder(paddle.randn([new, width]), one_sequence(new, start, caches))
+            model.decoder(paddle.randn([new, width]), None, one_sequence(new, start, caches))
         hidden, step = paddle.randn([1, width]), one_sequence(1, past, caches)
-        return lambda: model.decoder(hidden.clone(), step)
+        return lambda: model.decoder(hidden.clone(), None, step)
 
     for name, model, cases in [
         ("one Mamba layer", one_mamba_layer("Mamba-2 130M")[0], [(16, 17), (8192, 8193)]),

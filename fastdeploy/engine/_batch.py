@@ -54,7 +54,9 @@ class Batch:
         self.none_stopped = vector([False] * len(requests), "bool")
         self.num_rows, self.is_running = vector([len(requests)], "int64"), vector([True], "bool")
 
-        self.options = sampling_options(requests, model.vocab_size) | {"position": self.step_idx}
+        self.options = sampling_options(requests, model.vocab_size)
+        # A draw takes the position of the last token that its row has fed to the model.
+        self.options["position"] = vector([r.num_cached + plan[r] - 1 for r in requests], "int32")
         if any(map(is_penalised, requests)):
             self.options["prompt_ids"], self.options["output_ids"] = self._history(_MOST_STEPS)
         # The options ban stop ids until min_tokens, and are out of date from then on.
@@ -73,6 +75,7 @@ class Batch:
             ops.set_value_by_flags_and_idx(
                 history, self.input_ids, *lengths, self.step_idx, self.none_stopped
             )
+            self.step_idx.scale_(1, 1)
         ids, rows, cu_seqlens, _ = ops.get_padding_offset(
             self.input_ids, *self.padding, self.this_time, num_tokens=self.num_tokens
         )
@@ -91,7 +94,7 @@ class Batch:
             tokens,
             self.none_stopped,
         )
-        self.step_idx.scale_(1, 1)
+        self.options["position"] = self.decoder
         if self.num_tokens > len(self.requests):  # from now on each row feeds one token
             self.num_tokens, self.padding = len(self.requests), self._padding(self.this_time)
         self._steps_left -= 1
@@ -108,7 +111,7 @@ class Batch:
             shifts = (self.decoder - cu_seqlens[:-1]).gather(rows)
             positions = paddle.arange(self.num_tokens, dtype="int32") + shifts
         step = Step(positions, cu_seqlens, self.slots, self.decoder, self.caches)
-        return self.model.decoder(self.model.embedding(ids, positions), step)  # type: ignore[misc]
+        return self.model.decoder(*self.model.embedding(ids, positions), step)  # type: ignore[misc]
 
     def _history(self, spare: int) -> tuple[Tensor, Tensor]:
         """The prompts and the outputs. The ops count generated tokens from column 1."""

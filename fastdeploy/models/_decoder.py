@@ -19,9 +19,10 @@ class Embedding(nn.Layer):
         self.word_embeddings = Table(config, vocab_size)
         self.position_embeddings = Table(config, positions) if positions else None
 
-    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
-        words, learned = self.word_embeddings(ids), self.position_embeddings
-        return words if learned is None else words.add_(learned(positions))
+    def forward(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The words' rows, and the positions' rows, which the decoder's first norm adds."""
+        learned = self.position_embeddings
+        return self.word_embeddings(ids), None if learned is None else learned(positions)
 
 
 class DecoderLayer(nn.Layer):
@@ -66,12 +67,12 @@ class Decoder(nn.Layer):
             if (cache := branch.new_cache(slots, length)) is not None
         }
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        """From [T, hidden] to the same. It overwrites its input."""
+    def forward(self, hidden: Tensor, added: Tensor | None, step: Step) -> Tensor:
+        """From `hidden + added`, [T, hidden_size], to the same shape. It overwrites `hidden`."""
         if self.rotary is not None:
             step.rotation = self.rotary(step.positions)
         residual = hidden.astype("float32") if self.fp32_residual else hidden
-        update: Projection = None, None
+        update: Projection = added, None
         for layer in self.layers:
             update = layer(residual, update, step)
         if self.final_norm is None:

@@ -181,10 +181,10 @@ class LanguageModel(nn.Layer):
 
         step = self._step(batch, new, position_ids, attention_mask, params)
         if self.embedding is None:
-            hidden = stage_input.reshape([batch * new, -1]).clone()
+            hidden, added = stage_input.reshape([batch * new, -1]).clone(), None
         else:
-            hidden = self.embedding(input_ids.flatten(), step.positions)
-        hidden = self.decoder(hidden, step)
+            hidden, added = self.embedding(input_ids.flatten(), step.positions)
+        hidden = self.decoder(hidden, added, step)
 
         if not self.post_process:
             return hidden.reshape([batch, new, -1]).transpose([1, 0, 2]).contiguous()

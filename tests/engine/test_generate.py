@@ -48,7 +48,7 @@ def naive(kind, prompt, params):
             logits,
             **{name: getattr(params, name) for name in names.split()},
             seed=np.array([params.seed]),
-            position=len(new),
+            position=len(prompt + new) - 1,
             prompt_ids=np.array([prompt]),
             output_ids=np.array([[-1, *new]]),
         ).tolist()
@@ -108,7 +108,7 @@ def test_caches_are_made_once_and_written_in_place(folder_of):
     llm, seen = LLM(folder_of("nemotron_h"), max_num_seqs=2), []
 
     def note(layer, inputs):
-        seen.append([tensor for cache in inputs[1].caches.values() for tensor in cache])
+        seen.append([tensor for cache in inputs[-1].caches.values() for tensor in cache])
 
     llm.model.decoder.register_forward_pre_hook(note)
     llm.generate(PROMPTS, MIXED)
