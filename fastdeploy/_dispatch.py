@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -43,6 +44,13 @@ def _paddle_binding() -> Binding:
     return _paddle.call
 
 
+def keep_keyword_defaults(wrapper: Callable[..., Any]) -> None:
+    """Paddle 3.0's `to_static` loses them when it rewrites a function, so it must not."""
+    if _USES_PADDLE and inspect.unwrap(wrapper).__kwdefaults__:
+        importlib.import_module("paddle").jit.not_to_static(wrapper)
+
+
+_USES_PADDLE = bool(build.PADDLE and importlib.util.find_spec("paddle"))
 # An exported program needs the custom ops before any wrapper is called.
-if build.PADDLE and importlib.util.find_spec("paddle"):
+if _USES_PADDLE:
     _paddle_binding()

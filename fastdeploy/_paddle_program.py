@@ -35,6 +35,8 @@ def append(
     written: dict[int, str],
     num_outputs: int,
 ) -> list[Any]:
+    # An eager tensor, such as a cache that a layer keeps in a list, becomes part of the program.
+    inputs = [paddle.jit.dy2static.Ld(value) for value in inputs]
     if not framework.in_pir_mode():
         if written:
             raise ValueError(

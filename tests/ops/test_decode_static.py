@@ -41,6 +41,8 @@ class StaticTest(OpTest):
         return paddle.jit.to_static(Step(), [specs], full_graph=True)
 
     def assert_as_the_reference(self, run):
+        if self.backend.paddle.version.major == "2":
+            self.skipTest("Paddle 2 traces no write")
         for name, values in CALLS.items():
             arrays = [value.copy() for value in values if isinstance(value, np.ndarray)]
             numbers = list(values)[len(arrays) :]

@@ -1,5 +1,6 @@
 """Every op. Each runs on its tensors' device, and returns tensors of their framework."""
 
+from fastdeploy import _dispatch
 from fastdeploy.ops.gpu.attention import cached_attention
 from fastdeploy.ops.gpu.decode import (
     get_token_penalty_multi_scores,
@@ -57,3 +58,6 @@ __all__ = [
     "update_inputs",
     "verify_drafts",
 ]
+
+for _name in __all__:
+    _dispatch.keep_keyword_defaults(globals()[_name])
