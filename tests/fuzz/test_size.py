@@ -54,12 +54,14 @@ class FarRows(OracleTest):
         )
 
     @huge
-    @on_backends("emulator")
+    @on_backends("emulator-small")
     def test_in_the_emulator(self):
+        """Floats only: checking integers would copy their whole span to the host."""
         card, Array = self.backend.card, self.backend.emulator.EmulatedArray
         memory = Array.empty([4 * (FAR + 2**20)], np.uint8, card).array
         self.check_every_argument(
-            lambda array: Array(spread_over(memory, array), card), lambda array: array.itemsize <= 4
+            lambda array: Array(spread_over(memory, array), card),
+            lambda array: array.dtype in FLOATS,
         )
 
 
