@@ -79,7 +79,8 @@ class CachedAttentionTest(SequenceOpTests, OpTest):
         good = self.make(3, capacity=8) | sequences([3], [0], [0])
         cache = good["value_cache"]
         for error, name, value, message in [
-            (ValueError, "q", self.normal(3, 2, 257), r"must have shape \[any, any, 1 to 256\]"),
+            (ValueError, "q", self.normal(3, 2, 257), r"must have shape \[.*, 1 to 256\], got"),
+            (ValueError, "q", self.normal(3, 0, 16), r"must have shape \[any, 1 or more, "),
             (ValueError, "k", self.normal(3, 3, 16), "has 3 heads, which must divide q's 2"),
             (ValueError, "v", self.normal(2, 1, 16), r"must have shape \[3, 1, 16\]"),
             (TypeError, "key_cache", cache.astype("f2"), "must have dtype float32, got float16"),
