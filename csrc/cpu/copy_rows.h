@@ -13,12 +13,14 @@ void copy_rows(const Params& params) {
   parallel_for(params.num_copies(), 2 * row_bytes, [&](int64_t begin, int64_t end) {
     // The hardware finds a row's later lines by itself, but cannot guess where the next rows start.
     // Asking for several at once lets their cache misses overlap, which decides for narrow rows.
-    constexpr int64_t kAhead = 16, kLine = 64;
+    // A wide row takes long enough to copy that looking far ahead only gets in its way.
+    constexpr int64_t kLine = 64;
+    const int64_t ahead = row_bytes < 32 * kLine ? 16 : 2;
     const int64_t head_bytes = lesser(row_bytes, 4 * kLine);
     const Params local = params;  // the copies could write to `params`, for all the compiler knows
-    for (int64_t i = begin - kAhead; i < end; ++i) {
-      if (i + kAhead < end) {
-        const RowCopy later = local.copy(i + kAhead);
+    for (int64_t i = begin - ahead; i < end; ++i) {
+      if (i + ahead < end) {
+        const RowCopy later = local.copy(i + ahead);
         if (later.from.data && later.is_dense()) {
           for (int64_t at = 0; at < head_bytes; at += kLine)
             __builtin_prefetch(later.from.data + at);

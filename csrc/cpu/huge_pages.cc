@@ -5,10 +5,8 @@
 namespace fd {
 
 void prefer_huge_pages(void* data, int64_t bytes) {
-  // Below this, malloc soon learns to reuse memory, and there are no faults to save.
-  constexpr int64_t kAlwaysFresh = 32 << 20;
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (bytes < kAlwaysFresh) return;
+  constexpr int64_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;  // it may hold no whole one
   const auto address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
   const uintptr_t end = (address + bytes) & -kHugePage;
