@@ -33,21 +33,25 @@ class Trial:
 Cases: TypeAlias = Iterator[tuple[str, list[Trial]]]
 
 
-def wall_times(runs: dict[str, Run], rounds: int = 7, seconds: float = 0.01) -> dict[str, float]:
+def wall_times(runs: dict[str, Run], rounds: int = 7, seconds: float = 0.015) -> dict[str, float]:
     """The median over rounds of a call's mean time. Contenders take turns, to share any noise."""
     numbers = itertools.count()
+
+    def mean_time(run: Run) -> float:
+        calls, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or calls == 0:
+            run(next(numbers))
+            calls += 1
+        return elapsed / calls * 1e6
+
     means: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             if len(means[name]) >= 3 and means[name][0] > 2e5:
                 continue  # so slow that noise does not matter
             if not means[name] or means[name][0] < 1e4:
-                run(0)  # refills the caches
-            calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds or calls == 0:
-                run(next(numbers))
-                calls += 1
-            means[name].append(elapsed / calls * 1e6)
+                mean_time(run)  # a large cache takes several calls to forget the last contender
+            means[name].append(mean_time(run))
     return {name: statistics.median(values) for name, values in means.items()}
 
 
