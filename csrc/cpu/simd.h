@@ -131,12 +131,15 @@ FD_SHARED LaneBits lanes_at_least(Floats a, Floats b) {
 #endif
 }
 
-// `a` in the chosen lanes and `b` in the rest. Bits past the last lane are ignored.
-FD_SHARED Floats choose(LaneBits chosen, Floats a, Floats b) {
+// `a` in the chosen lanes and `b` in the rest. The first lane has bit `first_bit`, and bits past
+// the last lane are ignored.
+FD_SHARED Floats choose(LaneBits chosen, Floats a, Floats b, int first_bit = 0) {
 #if FD_AVX512
-  return _mm512_mask_blend_ps(chosen, b, a);
+  return _mm512_mask_blend_ps(chosen >> first_bit, b, a);
+#elif FD_AVX2
+  return _mm256_blendv_ps(b, a, Floats((chosen + Words{}) << (31 - first_bit - lane_index())));
 #else
-  const Words lane_bit = Words(1 << lane_index());
+  const Words lane_bit = (1u + Words{}) << (first_bit + lane_index());
   return (chosen & lane_bit) == lane_bit ? a : b;
 #endif
 }

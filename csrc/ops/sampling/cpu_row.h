@@ -1,4 +1,5 @@
-// The phases of row.h on the CPU. After the scan, each visits only the tiles whose peak matters.
+// The phases of row.h on the CPU. After the scan, each visits only the tiles whose peak matters, or
+// only the list once that holds every token in question.
 #pragma once
 
 #include "cpu/threads.h"
@@ -10,11 +11,14 @@ namespace {
 class CpuRow {
  public:
   explicit CpuRow(const RowsShape& shape)
-      : tiles_(shape), peaks_(uninitialised<float>(shape.max_tiles() + kLanes)) {}
+      : tiles_(shape),
+        peaks_(uninitialised<float>(shape.max_tiles() + kLanes)),
+        summits_(uninitialised<float>(shape.max_tiles() + kLanes)) {}
 
   Key scan(const RowInput& input) {
     tiles_.open(input);
     num_tiles_ = input.num_tiles();
+    listed_from_ = kNothingListed;
     if (!find_peaks(tiles_, peaks_.get())) return best_ = kNanKey;
     Floats highest = splat(-kInfinity);
     for (int tile = 0; tile < num_tiles_; tile += kLanes) highest = max_lanes(peaks(tile), highest);
@@ -53,13 +57,20 @@ class CpuRow {
       sum = {};
       terms = 0;
     };
-    for_each_tile(floor, [&](int, const float* values, TileBits admitted) {
-      FD_UNROLL
-      for (int i = 0; i < kTileSize; i += kLanes) {
-        sum.add(choose(admitted >> i, weights.mass(load_floats(values + i)), Floats{}));
-      }
-      if ((terms += kVectorsPerTile) == sum.kCapacity) carry();
-    });
+    if (floor >= listed_from_) {
+      static_assert(kListSize / kLanes <= sum.kCapacity);
+      for_each_listed(floor, [&](const Key*, Floats values, LaneBits admitted) {
+        sum.add(choose(admitted, weights.mass(values), Floats{}));
+      });
+    } else {
+      for_each_tile(floor, [&](int, const float* values, TileBits admitted) {
+        FD_UNROLL
+        for (int i = 0; i < kTileSize; i += kLanes) {
+          sum.add(choose(admitted >> i, weights.mass(load_floats(values + i)), Floats{}));
+        }
+        if ((terms += kVectorsPerTile) == sum.kCapacity) carry();
+      });
+    }
     carry();
     return total;
   }
@@ -69,6 +80,7 @@ class CpuRow {
     Entrant leader;
     if (best_ < floor) return leader;
     track.enter(best_, kInfinity, leader);
+    if (floor >= listed_from_) return race_list(floor, track, leader);
     const Cut cut(floor);
     for (int first = 0; first < num_tiles_; first += kLanes) {
       LaneBits live = lanes_at_least(peaks(first), splat(cut.value));
@@ -87,20 +99,29 @@ class CpuRow {
     return leader;
   }
 
-  // The k-th highest peak would do, but a few more survivors cost less than finding it exactly.
-  Key floor_from_peaks(int k) const {
+  // The k-th highest summit would do, but a few more survivors cost less than finding it exactly.
+  Key floor_from_peaks(int k) {
+    if (k > num_tiles_) return kLowestFloor;
+    const int num_summits = find_summits(k);
     uint32_t low = kLowestLevel, high = level_of_key(best_) + 1;
-    while (k <= num_tiles_ && high - low > 1) {
+    while (high - low > 1) {
       const uint32_t middle = low + (high - low) / 2;
       const Floats value = splat(value_at(middle));
       int count = 0;
-      for (int tile = 0; tile < num_tiles_; tile += kLanes) {
-        count += count_lanes(lanes_at_least(peaks(tile), value));
+      for (int i = 0; i < num_summits; i += kLanes) {
+        count += count_lanes(lanes_at_least(load_floats(summits_.get() + i), value));
       }
+      if (count >= k && count <= k + k / 8) return last_tie(make_key(middle, 0));
       (count >= k ? low : high) = middle;
-      if (count >= k && count <= k + k / 8) break;
     }
-    return last_tie(make_key(low, 0));
+
+    // Many peaks tie. Lower ids rank first, so the first k tiles that reach the tie are enough.
+    for (int tile = 0; tile < num_tiles_; ++tile) {
+      if (peaks_[tile] >= value_at(low) && --k == 0) {
+        return make_key(low, tiles_.first_id(tile) + kTileSize - 1);
+      }
+    }
+    return kLowestFloor;
   }
 
   int collect(Key floor, Key end) {
@@ -115,6 +136,7 @@ class CpuRow {
         for_each_bit(admitted, [&](int i) { list_[count++] = key_of(values[i], first_id + i); });
       }
     });
+    listed_from_ = end > best_ && count <= kListSize ? floor : kNothingListed;
     return list_size_ = count;
   }
 
@@ -130,6 +152,8 @@ class CpuRow {
   }
 
  private:
+  static constexpr Key kNothingListed = ~Key{0};
+
   static FD_SHARED TileBits at_least(const float* values, float least) {
     TileBits bits = 0;
     FD_UNROLL
@@ -147,6 +171,36 @@ class CpuRow {
   }
 
   FD_SHARED Floats peaks(int first_tile) const { return load_floats(peaks_.get() + first_tile); }
+
+  // A summit is the highest of several peaks. With eight times k of them, few of the best k peaks
+  // share one. They are dealt out in turn, since likely tokens crowd the low ids.
+  int find_summits(int k) {
+    const int count = ceil_div(lesser(8 * k, num_tiles_), kLanes) * kLanes;
+    for (int i = 0; i < count; i += kLanes) {
+      Floats highest = peaks(i);
+      for (int tile = i + count; tile < num_tiles_; tile += count) {
+        highest = max_lanes(peaks(tile), highest);
+      }
+      store_lanes(summits_.get() + i, highest);
+    }
+    return count;
+  }
+
+  // Calls body(keys, their values, those that `floor` admits) for each vector of the list.
+  template <class Body>
+  FD_SHARED void for_each_listed(Key floor, Body body) const {
+    for (int first = 0; first < list_size_; first += kLanes) {
+      Key keys[kLanes];
+      float values[kLanes];
+      LaneBits admitted = 0;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        keys[lane] = list_[lesser(first + lane, list_size_ - 1)];
+        values[lane] = value_of(keys[lane]);
+        admitted |= LaneBits{first + lane < list_size_ && keys[lane] >= floor} << lane;
+      }
+      if (admitted != 0) body(keys, load_floats(values), admitted);
+    }
+  }
 
   // Calls body(tile, its values, the ids that `floor` admits) for each tile that may have some.
   template <class Body>
@@ -179,10 +233,25 @@ class CpuRow {
     for_each_bit(hopeful & ~(TileBits{1} << holder), enter);
   }
 
+  template <class Weights>
+  Entrant race_list(Key floor, const Track<Weights>& track, Entrant leader) const {
+    for_each_listed(floor, [&](const Key* keys, Floats values, LaneBits admitted) {
+      Words tile_numbers{};
+      for (int lane = 0; lane < kLanes; ++lane) tile_numbers[lane] = id_of(keys[lane]) / kTileSize;
+      const auto draws = track.clocks.philox(tile_numbers, multiply_high_lanes);
+      const Floats luck = Clocks::luck_bound<Floats>(draws.first);
+      admitted &= lanes_at_least(track.weights.log_weight(values) + luck, splat(leader.score));
+      for_each_bit(admitted, [&](int lane) { track.enter(keys[lane], luck[lane], leader); });
+    });
+    return leader;
+  }
+
   CpuTiles tiles_;
   const std::unique_ptr<float[]> peaks_;  // padded to whole vectors with -inf
+  const std::unique_ptr<float[]> summits_;
   int num_tiles_ = 0, list_size_ = 0;
   Key best_ = kNoKey;
+  Key listed_from_ = kNothingListed;  // the list has every key from here up
   Key list_[kListSize];
 };
 

@@ -6,11 +6,13 @@
 namespace fd {
 namespace {
 
-// The bits of the vector at id `i` of a tile. Reading just their bytes loads a mask register
-// directly.
-FD_SHARED LaneBits bits_at(const TileBits* bits, int i) {
-  using Bytes = std::conditional_t<kLanes == 16, uint16_t, uint8_t>;
-  return load_lanes<Bytes>(reinterpret_cast<const char*>(bits) + i / 8) >> i % 8;
+// The vector at id `i` of a tile, with -inf for hidden ids. Its bits are read in the width that
+// loads directly: into a mask register on AVX-512, and elsewhere as one broadcast for 32 ids.
+FD_SHARED Floats hide(Floats values, const TileBits* shown, int i) {
+  using Word = std::conditional_t<kLanes == 16, uint16_t, uint32_t>;
+  constexpr int kBits = 8 * sizeof(Word);
+  const auto* word = reinterpret_cast<const char*>(shown) + i / kBits * sizeof(Word);
+  return choose(load_lanes<Word>(word), values, splat(-kInfinity), i % kBits);
 }
 
 // A vector whose greatest lane is the tile's peak. Lanes that met a NaN are noted in `nans`.
@@ -21,8 +23,8 @@ FD_SHARED Floats fold_tile(const T* tile, const TileBits* shown, NanWatch& nans)
   for (int i = 0; i < kTileSize; i += 2 * kLanes) {
     Floats a = load_floats(tile + i), b = load_floats(tile + i + kLanes);
     if constexpr (kHidesIds) {
-      a = choose(bits_at(shown, i), a, splat(-kInfinity));
-      b = choose(bits_at(shown, i + kLanes), b, splat(-kInfinity));
+      a = hide(a, shown, i);
+      b = hide(b, shown, i + kLanes);
     }
     nans.watch(a, b);
     highest = i == 0 ? max_lanes(a, b) : max_lanes(highest, max_lanes(a, b));

@@ -153,8 +153,8 @@ class GpuRow {
       int count;
     };
     int& filled = shared<Filled>().count;
-    __syncthreads();  // the last count has been read; for_each_tile has barriers before the next
-                      // use
+    // The last count has been read. for_each_chunk has barriers before the next use.
+    __syncthreads();
     if (threadIdx.x == 0) filled = 0;
     const Cut too_high(end);
     for_each_chunk(floor, [&](const Chunk& chunk, uint32_t admitted) {

@@ -3,16 +3,17 @@
 // CpuRow and GpuRow implement the phases. On a GPU all of a row's threads call each phase together
 // and get the same answer.
 //
-//   Key scan(input)             reads the row once, keeps each tile's peak, and returns the best
-//   key bool continue_alone()       false in the GPU blocks that only helped so far, which must
-//   return int count(floor)            how many tokens a floor admits Mass weigh(floor, weights)
-//   their mass Entrant race(floor, track)  the one among them with the highest score Key
-//   floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that many int
-//   collect(floor, end)     counts the keys in [floor, end), and lists them if kListSize can Key
-//   listed(rank)            the list's key of that rank, from 1 void rank_list(emit)        calls
-//   emit(rank from 0, key) once for each key of the list void for_each(n, body)      calls body(i)
-//   once for each i below n bool leads()                true in the one thread that should store a
-//   result
+//   Key scan(input)             reads the row once, keeps tiles' peaks, and returns the best key
+//   bool continue_alone()       false in the GPU blocks that only helped so far, which must return
+//   int count(floor)            how many tokens a floor admits
+//   Mass weigh(floor, weights)  their mass
+//   Entrant race(floor, track)  the one among them with the highest score
+//   Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that many
+//   int collect(floor, end)     counts the keys in [floor, end), and lists them if they fit
+//   Key listed(rank)            the list's key of that rank, from 1
+//   void rank_list(emit)        calls emit(rank from 0, key) once for each key of the list
+//   void for_each(n, body)      calls body(i) once for each i below n
+//   bool leads()                true in the one thread that should store a result
 #pragma once
 
 #include "core/views.h"
