@@ -2,6 +2,8 @@
 
 import doctest
 import re
+import runpy
+import tempfile
 import unittest
 from pathlib import Path
 
@@ -19,10 +21,12 @@ class Docs(unittest.TestCase):
     def test_blocks_marked_python_run(self):
         """A block marked `py` needs a download or a launch, and is left out."""
         for page in PAGES:
-            namespace = {"__name__": "__main__"}
-            for block in re.findall(r"^```python\n(.*?)^```", read(page), re.M | re.S):
-                with self.subTest(page=page.name):
-                    exec(compile(block, page.name, "exec"), namespace)
+            blocks = re.findall(r"^```python\n(.*?)^```", read(page), re.M | re.S)
+            # In a file, because Paddle traces a function from its source.
+            with self.subTest(page=page.name), tempfile.TemporaryDirectory() as folder:
+                script = Path(folder, "examples.py")
+                script.write_text("\n".join(blocks), encoding="utf-8")
+                runpy.run_path(str(script), run_name="__main__")
 
     def test_every_op_has_an_example_that_runs(self):
         for name in gpu.__all__:
