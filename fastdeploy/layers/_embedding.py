@@ -44,11 +44,13 @@ def embedding(
         raise TypeError(f"embedding: weight must be a Paddle tensor, got {type(weight).__name__}")
     if weight.ndim != 2:
         raise ValueError(f"embedding: weight must be [V, D], got {list(weight.shape)}")
-    options = read_options(weight.shape[0], padding_idx, max_norm, norm_type)
-    check_ids(ids, weight, weight.shape[0])
-    if options.max_norm is not None:
-        embedding_renorm(ids, weight, options.max_norm, options.norm_type)
-    return gather(ids, weight, 0, options.padding_idx)
+    rows = weight.shape[0]
+    # Unpacked at once, since the bytecode tracer can turn a named tuple into a plain one.
+    padding_idx, max_norm, norm_type = read_options(rows, padding_idx, max_norm, norm_type)
+    check_ids(ids, weight, rows)
+    if max_norm is not None:
+        embedding_renorm(ids, weight, max_norm, norm_type)
+    return gather(ids, weight, 0, padding_idx)
 
 
 class Embedding(paddle.nn.Layer):

@@ -1,6 +1,8 @@
 import itertools
 import math
+import os
 import unittest
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -73,17 +75,19 @@ class EmbeddingTest(unittest.TestCase):
         self.assertEqual(source.grad.tolist(), [[0], [6]])
 
     @unittest.skipIf(paddle.version.major == "2", "its traced programs keep no write in place")
+    @mock.patch.dict(os.environ, MIN_GRAPH_SIZE="0")  # or the bytecode tracer skips so small a step
     def test_traced_layers_train_and_check_their_ids(self):
-        for full_graph in [True, False]:
-            layer = Embedding(4, 2, padding_idx=1, max_norm=5.0)
-            layer.weight.set_value(np.float32([[6, 8]] * 4))
+        # On seeing a second size, the bytecode tracer makes sizes symbolic.
+        for full_graph, rows in itertools.product([True, False], [4, 6, 8]):
+            layer = Embedding(rows, 2, padding_idx=1, max_norm=5.0)
+            layer.weight.set_value(np.float32([[6, 8]] * rows))
             traced = paddle.jit.to_static(layer, full_graph=full_graph)
             out = traced(paddle.to_tensor([3, 1, 3]))
             out.sum().backward()
             self.assertEqual(out.tolist(), [[3, 4]] * 3)
-            self.assertEqual(layer.weight.tolist(), [[6, 8], [3, 4]] * 2)
-            self.assertEqual(layer.weight.grad.tolist(), [[0, 0]] * 3 + [[2, 2]])
-            self.assertRaises(ValueError, traced, paddle.to_tensor([3, 1, 4]))
+            self.assertEqual(layer.weight.tolist(), [[6, 8], [3, 4]] * 2 + [[6, 8]] * (rows - 4))
+            self.assertEqual(layer.weight.grad.tolist(), [[2 * (i == 3)] * 2 for i in range(rows)])
+            self.assertRaises(ValueError, traced, paddle.to_tensor([3, 1, rows]))
 
     def test_bad_arguments_write_nothing(self):
         weight = paddle.to_tensor([[6.0, 8.0], [1.0, 0.0]])

@@ -27,7 +27,10 @@ class _Gather(paddle.autograd.PyLayer):
         ctx: Any, weight: Tensor, ids: Tensor, vocab_start: int, padding_idx: int | None
     ) -> Tensor:
         out = call("embedding_gather", ids, weight, vocab_start)[0]
-        out.stop_gradient = False  # a traced program goes by this, and would not call `backward`
+        # A program traced from source calls `backward` only with this. The bytecode tracer stays in
+        # dynamic mode, and with it would look for a gradient op of the gather's own.
+        if not paddle.in_dynamic_mode():
+            out.stop_gradient = False
         # A copy, since a caller may refill its buffer of ids before the backward pass.
         ctx.save_for_backward(ids.clone())
         ctx.arguments = weight.shape[0], vocab_start, padding_idx
