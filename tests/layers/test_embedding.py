@@ -37,7 +37,8 @@ class AgainstPyTorchTest(unittest.TestCase):
                 out.backward(paddle.to_tensor(out_grad))
                 expected.backward(torch.tensor(out_grad))
                 for a, b in [(out, expected), (ours.weight, theirs.weight)]:
-                    np.testing.assert_allclose(a.numpy(), b.detach(), rtol=3e-6, strict=True)
+                    self.assertEqual((a.shape, a.dtype), (list(b.shape), paddle.float32))
+                    np.testing.assert_allclose(a.numpy(), b.detach(), rtol=3e-6)
                 np.testing.assert_array_equal(ours.weight.grad.numpy(), theirs.weight.grad)
 
     def test_a_new_table_is_standard_normal_but_for_its_padding_row(self):

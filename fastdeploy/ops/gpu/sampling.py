@@ -112,8 +112,9 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
         >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
         ([1], [1], [[1, 2]])
     """
-    ids = call("sample", logits, *all_options("sample_with_logprobs", options).values())[0]
-    return Sampled(ids, *call("logprobs", logits, ids, num_logprobs, options.get("vocab_size")))
+    options = all_options("sample_with_logprobs", options)
+    ids = call("sample", logits, *options.values())[0]
+    return Sampled(ids, *call("logprobs", logits, ids, num_logprobs, options["vocab_size"]))
 
 
 def verify_drafts(
