@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import paddle
 
+from fastdeploy.ops.gpu import sample_with_logprobs, verify_drafts
 from tests.static import steps
 
 COUNTS = np.arange(6, dtype=np.int32)
@@ -61,6 +62,17 @@ class ProgramTest(unittest.TestCase):
         self.assert_as_in_eager_mode(
             lambda step: run_twice(paddle.jit.to_static(step(), full_graph=False))
         )
+
+    @unittest.skipIf(IS_PADDLE_2, "its bytecode tracer takes no custom op")
+    @mock.patch.dict(os.environ, MIN_GRAPH_SIZE="0")
+    def test_results_keep_their_names_when_they_leave_a_graph(self):
+        def step(logits, drafts, counts):
+            drawn = sample_with_logprobs(logits * 2, 1, temperature=0)
+            return drawn, verify_drafts(logits * 2, drafts, counts, temperature=0)
+
+        inputs = paddle.eye(2), paddle.to_tensor([[0]]), paddle.to_tensor([2])
+        drawn, verified = paddle.jit.to_static(step, full_graph=False)(*inputs)
+        self.assertEqual((drawn.ids.tolist(), verified.ids.tolist()), ([0, 1], [[0, 1]]))
 
     def test_loaded_in_another_process(self):
         self.assert_as_in_eager_mode(lambda step: run_exported()["run_layer", step.__name__])

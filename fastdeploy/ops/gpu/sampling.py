@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from fastdeploy._dispatch import Tensor, call
 
 
+# Both are built with `_make`. Paddle's bytecode tracer simulates a call of the class itself, and
+# then hands on a plain tuple.
 class Sampled(NamedTuple):
     ids: Tensor
     logprob: Tensor
@@ -114,7 +116,8 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
     """
     options = all_options("sample_with_logprobs", options)
     ids = call("sample", logits, *options.values())[0]
-    return Sampled(ids, *call("logprobs", logits, ids, num_logprobs, options["vocab_size"]))
+    scores = call("logprobs", logits, ids, num_logprobs, options["vocab_size"])
+    return Sampled._make([ids, *scores])
 
 
 def verify_drafts(
@@ -143,4 +146,4 @@ def verify_drafts(
         ([[2, 3, -1]], [2])
     """
     values = all_options("verify_drafts", options).values()
-    return Verified(*call("verify_drafts", logits, *values, draft_ids, seq_lens_output))
+    return Verified._make(call("verify_drafts", logits, *values, draft_ids, seq_lens_output))
