@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from fastdeploy._dispatch import Tensor, call
 
 
-# Both are built with `_make`. Paddle's bytecode tracer simulates a call of the class itself, and
-# then hands on a plain tuple.
+# Both are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a
+# plain tuple, and Paddle 2's source tracer breaks `_make`.
 class Sampled(NamedTuple):
     ids: Tensor
     logprob: Tensor
@@ -117,7 +117,7 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
     options = all_options("sample_with_logprobs", options)
     ids = call("sample", logits, *options.values())[0]
     scores = call("logprobs", logits, ids, num_logprobs, options["vocab_size"])
-    return Sampled._make([ids, *scores])
+    return tuple.__new__(Sampled, [ids, *scores])
 
 
 def verify_drafts(
@@ -146,4 +146,5 @@ def verify_drafts(
         ([[2, 3, -1]], [2])
     """
     values = all_options("verify_drafts", options).values()
-    return Verified._make(call("verify_drafts", logits, *values, draft_ids, seq_lens_output))
+    outputs = call("verify_drafts", logits, *values, draft_ids, seq_lens_output)
+    return tuple.__new__(Verified, outputs)
