@@ -24,7 +24,11 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ops/*/*_cpu.cc)
 file(GLOB simd_sources CONFIGURE_DEPENDS csrc/ops/*/*_simd.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
 
+# Most files are small, and these headers take longer to compile than the rest of such a file.
+set(slow_headers <algorithm> <cmath> <memory> <optional> <span> <sstream> <vector>)
+
 add_library(cpu_kernels OBJECT ${cpu_sources} ${simd_sources})
+target_precompile_headers(cpu_kernels PRIVATE ${slow_headers})
 target_compile_definitions(cpu_kernels PRIVATE FD_ISA=kPortable)
 set(cpu_objects $<TARGET_OBJECTS:cpu_kernels>)
 
@@ -32,6 +36,7 @@ set(cpu_objects $<TARGET_OBJECTS:cpu_kernels>)
 # instruction set, after all portable code.
 function(add_isa name enumerator)
   add_library(${name}_kernels OBJECT ${simd_sources})
+  target_precompile_headers(${name}_kernels PRIVATE ${slow_headers})
   string(TOUPPER ${name} macro)
   target_compile_definitions(${name}_kernels PRIVATE FD_ISA=${enumerator} FD_${macro}=1)
   target_compile_options(${name}_kernels PRIVATE -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt ${ARGN})
@@ -41,8 +46,11 @@ if(simd_sources AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_isa(avx2 kAvx2)
   add_isa(avx512 kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
+# CMake counts a precompiled header among its target's objects.
+list(TRANSFORM cpu_objects REPLACE "(.+)" "$<FILTER:\\1,INCLUDE,[.]o$>")
 
 add_library(fastdeploy_kernels SHARED ${host_sources})
+target_precompile_headers(fastdeploy_kernels PRIVATE ${slow_headers})
 target_compile_definitions(fastdeploy_kernels PRIVATE FD_WITH_CUDA=$<BOOL:${with_cuda}>)
 target_link_libraries(fastdeploy_kernels PRIVATE ${cpu_objects} Threads::Threads)
 target_sources(fastdeploy_kernels PRIVATE "$<IF:$<BOOL:${with_cuda}>,${cuda_sources},csrc/cuda/absent.cc>")

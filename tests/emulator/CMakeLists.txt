@@ -4,6 +4,7 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 
 pybind11_add_module(fastdeploy_emulator NO_EXTRAS
   module.cc device.cc fiber.cc memory.cc scheduler.cc ${host_sources} ${kernel_sources})
+target_precompile_headers(fastdeploy_emulator PRIVATE ${slow_headers})
 # Headers here take the place of the product's own of the same name.
 target_include_directories(fastdeploy_emulator BEFORE PRIVATE include .)
 target_compile_definitions(fastdeploy_emulator PRIVATE FD_WITH_CUDA=1)
