@@ -45,6 +45,8 @@ _CONFIGS = {
 KINDS = list(_CONFIGS)
 
 transformers.logging.disable_progress_bar()
+# When threads share PyTorch's first call of tanh, one can be off by 1e-4 (pytorch/pytorch#188792).
+torch.set_num_threads(1)
 
 
 def random_model(kind, **options):
