@@ -1,5 +1,7 @@
 # Sourced by the scripts that set themselves up. It moves to the root of the repository.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# Most installed modules are never imported, so each is compiled on its first use instead.
+unset PYTHONDONTWRITEBYTECODE
 
 # use_environment FOLDER: activates the virtual environment there, making it if need be.
 use_environment() {
@@ -16,7 +18,7 @@ install_extras() {
   local stamp=$VIRTUAL_ENV/pyproject-for-$1
   if ! cmp --silent pyproject.toml "$stamp"; then
     echo "Installing the dependencies of [$1] into $VIRTUAL_ENV"
-    FASTDEPLOY_PADDLE=OFF python -m pip install --quiet --only-deps ".[$1]"
+    FASTDEPLOY_PADDLE=OFF python -m pip install --quiet --no-compile --only-deps ".[$1]"
     cp pyproject.toml "$stamp"
   fi
 }
