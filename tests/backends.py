@@ -31,6 +31,7 @@ class Backend:
     """Moves NumPy arrays to a framework and back. Views keep their strides and alignment."""
 
     is_gpu = False
+    is_card = False  # a GPU that is not emulated
     has_negative_strides = False
 
     def put(self, array, on_cpu=False):
@@ -97,7 +98,8 @@ class Emulator(NumPy):
         return tensor.array.copy()
 
     def active(self):
-        return self.emulator.running_on(self.card)
+        # GPU 0 is current, so every test on the small card also has to switch to it.
+        return self.emulator.settings(context=0)
 
 
 class Paddle(Backend):
@@ -105,7 +107,7 @@ class Paddle(Backend):
         if not build.PADDLE:
             raise ImportError("fastdeploy-ops was built without Paddle")
         self.paddle = importlib.import_module("paddle")
-        self.is_gpu = device == "gpu"
+        self.is_gpu = self.is_card = device == "gpu"
         if self.is_gpu and not (build.CUDA and self.paddle.device.cuda.device_count()):
             raise ImportError("Paddle has no GPU")
 
@@ -126,7 +128,8 @@ class Paddle(Backend):
 class Torch(Backend):
     def __init__(self, device):
         self.torch = importlib.import_module("torch")
-        self.device, self.is_gpu = device, device == "cuda"
+        self.device = device
+        self.is_gpu = self.is_card = device == "cuda"
         if self.is_gpu and not (build.CUDA and self.torch.cuda.is_available()):
             raise ImportError("PyTorch has no GPU")
 
@@ -165,3 +168,8 @@ def all_backends():
         with contextlib.suppress(*() if asked else [ImportError]):
             backends[name] = MAKERS[name]()
     return backends
+
+
+def is_of_kind(name, kinds):
+    """A kind is the start of a name. The H100, plain "emulator", is also "emulator-hopper"."""
+    return name.startswith(kinds) or (name == "emulator" and "emulator-hopper" in kinds)

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
-from tests.backends import BFLOAT16, all_backends
+from tests.backends import BFLOAT16, Backend, all_backends, is_of_kind
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
 
@@ -54,15 +54,15 @@ class OnCpu:
         self.array = array
 
 
-def on_backends(*prefixes):
-    """Runs a test once for each back end, or for those whose names start with one of `prefixes`."""
+def on_backends(*kinds):
+    """Runs a test on each back end that is of one of these `kinds`, or on all."""
 
     def decorate(test):
         @functools.wraps(test)
         def run(self):
-            names = [name for name in all_backends() if name.startswith(prefixes or "")]
+            names = [name for name in all_backends() if not kinds or is_of_kind(name, kinds)]
             if not names:
-                self.skipTest(f"needs one of {prefixes}")
+                self.skipTest(f"needs one of {kinds}")
             for name in names:
                 self.backend = all_backends()[name]
                 self.rng = np.random.default_rng(0)
@@ -78,7 +78,17 @@ def _host(value):
     return value.array if isinstance(value, OnCpu) else value
 
 
+def _with_one_nan(array):
+    return (
+        np.where(array != array, array.dtype.type(np.nan), array)
+        if array.dtype in FLOATS
+        else array
+    )
+
+
 class OpTest(unittest.TestCase):
+    backend = Backend()  # until on_backends sets one
+
     def put(self, value):
         if isinstance(value, OnCpu):
             return self.backend.put(value.array, on_cpu=True)
@@ -109,6 +119,8 @@ class OpTest(unittest.TestCase):
             wide = [array.astype(np.float64) for array in (actual, expected)]
             return np.testing.assert_allclose(*wide, err_msg=what, **tolerance)
         self.assertEqual(actual.dtype, expected.dtype, what)
+        if self.backend.is_card:  # its arithmetic gives one NaN, whatever went in
+            actual, expected = map(_with_one_nan, (actual, expected))
         bits = [array.view(f"i{array.itemsize}") for array in (actual, expected)]
         np.testing.assert_array_equal(*bits, err_msg=what)
 

@@ -85,7 +85,7 @@ void read_numpy(const py::array& array, Arg& arg) {
 
 class DlpackHost final : public PythonHost {
  public:
-  DlpackHost(const Framework& framework, py::handle first) : framework_(framework), first_(first) {}
+  DlpackHost(const Framework& framework, py::handle first) : framework_(framework), like_(first) {}
 
   Tensor allocate_output(DType dtype, const Shape& shape) override {
     return allocate(dtype, shape, outputs_);
@@ -96,7 +96,7 @@ class DlpackHost final : public PythonHost {
   }
 
   void* stream() override {
-    return reinterpret_cast<void*>(framework_.stream(first_).cast<uintptr_t>());
+    return reinterpret_cast<void*>(framework_.stream(like_).cast<uintptr_t>());
   }
 
   int64_t random_seed() override { return framework_.random_seed().cast<int64_t>(); }
@@ -110,13 +110,14 @@ class DlpackHost final : public PythonHost {
       const py::object capsule = framework_.to_capsule(value);
       held_.append(capsule);
       read_capsule(value, capsule, arg);
+      if (!arg.device.is_cpu() && !std::exchange(has_gpu_, true)) like_ = value;
     }
     return true;
   }
 
   Tensor allocate(DType dtype, const Shape& shape, py::list& owner) {
     static constexpr Parameter kNew = tensor("a new tensor");
-    const py::object array = framework_.empty(shape, name_of(dtype), first_);
+    const py::object array = framework_.empty(shape, name_of(dtype), like_);
     owner.append(array);
     Arg arg{.parameter = &kNew};
     if (!read_tensor(array, arg)) fail(ErrorKind::kRuntime, "the framework made no tensor");
@@ -124,7 +125,8 @@ class DlpackHost final : public PythonHost {
   }
 
   const Framework& framework_;
-  py::handle first_;
+  py::handle like_;  // a tensor on the op's device
+  bool has_gpu_ = false;
   py::list held_;
 };
 

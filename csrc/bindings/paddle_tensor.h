@@ -50,7 +50,7 @@ inline void read_paddle(const paddle::Tensor& source, Arg& arg) {
 
 void* current_stream(const paddle::Tensor& tensor);
 
-// Paddle's allocator, stream and generator, on the device of an op's first tensor.
+// Paddle's allocator, stream and generator, on the op's device.
 template <class Base>
 class PaddleHost : public Base {
  public:
@@ -66,7 +66,7 @@ class PaddleHost : public Base {
         .data();
   }
 
-  void* stream() override { return current_stream(*first_); }
+  void* stream() override { return current_stream(*on_gpu_); }
 
   // The host generator serves GPU calls too: paddle.seed resets it, and it needs no sync.
   int64_t random_seed() override {
@@ -77,7 +77,7 @@ class PaddleHost : public Base {
   ~PaddleHost() = default;
 
   void read(const paddle::Tensor& source, Arg& arg) {
-    if (first_ == nullptr) first_ = &source;
+    if (on_gpu_ == nullptr && source.is_gpu()) on_gpu_ = &source;
     read_paddle(source, arg);
   }
 
@@ -85,11 +85,11 @@ class PaddleHost : public Base {
 
  private:
   paddle::Tensor empty(DType dtype, const Shape& shape) const {
-    const phi::Place place = first_->is_gpu() ? first_->place() : phi::CPUPlace();
+    const phi::Place place = on_gpu_ ? on_gpu_->place() : phi::CPUPlace();
     return paddle::experimental::empty(shape, to_paddle(dtype), place);
   }
 
-  const paddle::Tensor* first_ = nullptr;
+  const paddle::Tensor* on_gpu_ = nullptr;  // the first that is
   std::vector<paddle::Tensor> scratch_;
 };
 

@@ -16,8 +16,30 @@ constexpr Parameter kOutput = tensor("output");
 }  // namespace
 
 Call::Call(const Op& op, Args args, Host& host) : args(args), op_(op), host_(host) {
-  if (!args[0].device.is_cpu()) gpu_.emplace(args[0].device.gpu, host);
-  for (const Arg& arg : args) num_elements_ += arg.is_tensor ? arg.numel() : 0;
+  const auto on_gpu =
+      std::ranges::find_if(args, [](const Arg& arg) { return !arg.device.is_cpu(); });
+  if (on_gpu != args.end()) gpu_.emplace(on_gpu->device.gpu, host);
+  for (const Arg& arg : args) {
+    if (!arg.is_tensor) continue;
+    if (gpu_ && arg.device != on_gpu->device) admit_stranger(arg, *on_gpu);
+    num_elements_ += arg.numel();
+  }
+}
+
+void Call::admit_stranger(const Arg& arg, const Arg& on_gpu) {
+  if (arg.device.is_cpu() && (arg.parameter->may_be_on_cpu || arg.numel() == 0)) return;
+  if (!arg.device.is_cpu() || !gpu_->can_reach(arg.data)) {
+    arg.reject("must be on GPU ", on_gpu.device.gpu, " with ", on_gpu.name(),
+               ", or in pinned memory, but is on ",
+               arg.device.is_cpu() ? "the CPU" : "GPU " + std::to_string(arg.device.gpu));
+  }
+  uses_pinned_ = true;
+}
+
+// No framework knows that a kernel holds its pinned memory, so the host could read it too soon, or
+// free it. A graph's owner keeps its buffers, and waits for its replays.
+void Call::finish() {
+  if (uses_pinned_ && !gpu_->is_capturing()) gpu_->wait();
 }
 
 Arg Call::output(int64_t rows) {

@@ -14,7 +14,9 @@ inline constexpr bool kWithCuda = FD_WITH_CUDA;
 
 class Call {
  public:
+  // The call runs on a GPU if any tensor is on one. The rest must then be within its reach.
   Call(const Op& op, Args args, Host& host);
+  void finish();
 
   const Args args;
 
@@ -65,9 +67,12 @@ class Call {
     Host* released_;
   };
 
+  void admit_stranger(const Arg& arg, const Arg& on_gpu);
+
   const Op& op_;
   Host& host_;
   std::optional<Gpu> gpu_;
+  bool uses_pinned_ = false;
   OutputSpecs specs_;
   size_t num_outputs_ = 0;
   int64_t num_elements_ = 0;

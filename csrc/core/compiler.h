@@ -5,14 +5,16 @@
 #include <cstring>
 
 // FD_SHARED code runs anywhere. FD_TWIN code is the part of a kernel that its CPU twin shares: it
-// may call what only the device has.
+// may call what only the device has. FD_TWIN_CALLED code stays out of line on a GPU.
 #ifdef __CUDACC__
 #define FD_SHARED __host__ __device__ __forceinline__
 #define FD_TWIN __device__ __forceinline__
+#define FD_TWIN_CALLED __device__ __noinline__ inline
 #define FD_UNROLL _Pragma("unroll")
 #else
 #define FD_SHARED __attribute__((always_inline)) inline
 #define FD_TWIN inline
+#define FD_TWIN_CALLED FD_SHARED
 #define FD_UNROLL _Pragma("GCC unroll 16")
 #endif
 

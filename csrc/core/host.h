@@ -11,7 +11,7 @@ class Host {
   virtual Tensor allocate_output(DType dtype, const Shape& shape) = 0;
   // Device memory that stays valid for the work that this call puts on the stream.
   virtual void* allocate_scratch(int64_t bytes) = 0;
-  // The framework's current CUDA stream.
+  // The framework's current CUDA stream on the op's device, which is the current one.
   virtual void* stream() = 0;
   // A draw from the framework's generator.
   virtual int64_t random_seed() = 0;

@@ -11,15 +11,7 @@ std::vector<Op>& table() {
   return ops;
 }
 
-std::string describe(Device device) {
-  return device.is_cpu() ? "the CPU" : "GPU " + std::to_string(device.gpu);
-}
-
-void check_placement(const Arg& arg, const Arg& first) {
-  if (arg.device != first.device && !(arg.parameter->may_be_on_cpu && arg.device.is_cpu())) {
-    arg.reject("must be on ", describe(first.device), " with ", first.name(), ", got ",
-               describe(arg.device));
-  }
+void check_alignment(const Arg& arg) {
   if (arg.numel() > 0 && reinterpret_cast<uintptr_t>(arg.data) % size_of(arg.dtype) != 0) {
     arg.reject("must be aligned to the size of its elements");
   }
@@ -53,11 +45,12 @@ void run_op(const Op& op, Args args, Host& host) {
   try {
     for (const Arg& arg : args) {
       if (!arg.is_tensor) continue;
-      check_placement(arg, args[0]);
+      check_alignment(arg);
       if (arg.parameter->is_written) check_exclusive(arg, args);
     }
     Call call(op, args, host);
     op.run(call);
+    call.finish();
   } catch (const Error& error) {
     fail(error.kind, op.name, ": ", error.what());
   }

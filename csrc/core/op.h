@@ -32,7 +32,7 @@ struct Args : std::span<const Arg> {
 struct Op {
   // The name, and the names and order of parameters and outputs, are stored in exported programs.
   const char* name;
-  std::vector<Parameter> parameters;  // the first is a tensor, and sets the device
+  std::vector<Parameter> parameters;  // the first is a tensor
   std::vector<const char*> outputs = {};
   // The outputs' dtypes and shapes. It also runs while a program is traced, where there is no
   // data, sizes may be kUnknown, and nothing has been checked.

@@ -4,14 +4,16 @@
 
 namespace fd {
 
-Gpu::Gpu(int ordinal, Host& host) : host_(host), ordinal_(ordinal) {
+CurrentDevice::CurrentDevice(int) {
   fail(ErrorKind::kRuntime, "the tensors are on a GPU, but fastdeploy-ops was built without CUDA. ",
        "Put nvcc on PATH, and in the source folder run: FASTDEPLOY_CUDA=ON pip install ",
        "--force-reinstall --no-deps .");
 }
 
-Gpu::~Gpu() = default;
+CurrentDevice::~CurrentDevice() = default;
 bool Gpu::is_capturing() const { __builtin_trap(); }
+bool Gpu::can_reach(const void*) const { __builtin_trap(); }
+void Gpu::wait() const { __builtin_trap(); }
 void Gpu::copy_to_host(void*, const void*, int64_t) const { __builtin_trap(); }
 
 }  // namespace fd

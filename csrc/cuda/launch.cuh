@@ -1,6 +1,9 @@
 // Launching kernels. Grids and blocks have one dimension.
 #pragma once
 
+#include <map>
+#include <tuple>
+
 #include "core/error.h"
 #include "cuda/intrinsics.cuh"
 #include "cuda/runtime.h"
@@ -28,32 +31,72 @@ inline int64_t blocks_for(int64_t items, int64_t items_per_block, const Gpu& gpu
                 gpu.limits().multiprocessors * kBlocksPerMultiprocessor);
 }
 
-// Does nothing for an empty grid.
+// Lets `kernel` have all the shared memory that the card can give it. The setting is always the
+// same, so that threads which launch with different sizes cannot undo each other's.
+template <class Params>
+void unlock_shared_memory(void (*kernel)(Params), const Gpu& gpu) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  const int most = gpu.limits().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes != most) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  }
+}
+
+struct LaunchConfig : cudaLaunchConfig_t {
+  LaunchConfig(const LaunchShape& shape, const Gpu& gpu) : cudaLaunchConfig_t{} {
+    if (shape.blocks > INT32_MAX) fail(ErrorKind::kValue, "the input is too large for one launch");
+    gridDim = {static_cast<unsigned>(shape.blocks), 1, 1};
+    blockDim = {static_cast<unsigned>(shape.threads), 1, 1};
+    dynamicSmemBytes = shape.shared_bytes;
+    stream = static_cast<cudaStream_t>(gpu.stream());
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    attrs = &cluster;
+    numAttrs = shape.cluster > 1;
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+
+  cudaLaunchAttribute cluster{};
+};
+
+// How many clusters of this shape the card runs at once. A cluster must lie within one group of
+// multiprocessors, whose sizes differ from card to card, and a shared card may have room for none.
+template <class Params>
+int resident_clusters(void (*kernel)(Params), const LaunchShape& shape, const Gpu& gpu) {
+  // Asking costs more than a launch, and a model asks about the same few shapes at every step.
+  thread_local std::map<std::tuple<void (*)(Params), int, int, int, int>, int> known;
+  const std::tuple key(kernel, gpu.ordinal(), shape.threads, shape.shared_bytes, shape.cluster);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  int count;
+  const LaunchConfig config(shape, gpu);
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  return known[key] = count;
+}
+
+inline constexpr int kLargestCluster = 8;
+
+// Spreads a small grid over idle multiprocessors: each block becomes a cluster of up to `wanted`, a
+// power of two, as long as the card still runs them all at once.
+template <class Params>
+LaunchShape spread_over_clusters(void (*kernel)(Params), const LaunchShape& shape, int wanted,
+                                 const Gpu& gpu) {
+  const GpuLimits limits = gpu.limits();
+  for (int size = limits.has_clusters && shape.blocks > 0 ? wanted : 1; size > 1; size /= 2) {
+    const LaunchShape spread{shape.blocks * size, shape.threads, shape.shared_bytes, size};
+    if (spread.blocks <= limits.multiprocessors &&
+        shape.blocks <= resident_clusters(kernel, spread, gpu)) {
+      return spread;
+    }
+  }
+  return shape;
+}
+
+// Does nothing for an empty grid. Over 48 KB of shared memory needs unlock_shared_memory first.
 template <class Params>
 void launch(void (*kernel)(Params), LaunchShape shape, const Gpu& gpu, const Params& params) {
   if (shape.blocks == 0) return;
-  if (shape.blocks > INT32_MAX) fail(ErrorKind::kValue, "the input is too large for one launch");
-  if (shape.shared_bytes > 0) {
-    // Always the same value, so that threads launching with different sizes cannot undo each other.
-    cudaFuncAttributes attributes;
-    check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-    const int most = gpu.limits().shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-    if (attributes.maxDynamicSharedSizeBytes != most) {
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
-    }
-  }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-
-  cudaLaunchConfig_t config{};
-  config.gridDim.x = static_cast<unsigned>(shape.blocks);
-  config.blockDim.x = shape.threads;
-  config.gridDim.y = config.gridDim.z = config.blockDim.y = config.blockDim.z = 1;
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(gpu.stream());
-  config.attrs = &cluster;
-  config.numAttrs = shape.cluster > 1;
+  const LaunchConfig config(shape, gpu);
   check_cuda(cudaLaunchKernelEx(&config, kernel, params));
 }
 

@@ -8,15 +8,42 @@ namespace {
 // Never launched: it shows which architecture's code this build runs on the card.
 __global__ void probe_kernel(int) {}
 
-}  // namespace
-
-Gpu::Gpu(int ordinal, Host& host) : host_(host), ordinal_(ordinal), stream_(host.stream()) {
-  check_cuda(cudaGetDevice(&previous_ordinal_));
-  if (ordinal_ != previous_ordinal_) check_cuda(cudaSetDevice(ordinal_));
+// Looked up, and not linked, so that the library loads on a machine with no driver.
+template <class Argument>
+auto driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 13000
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+  check_cuda(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+  return reinterpret_cast<int (*)(Argument)>(function);
 }
 
-Gpu::~Gpu() {
-  if (ordinal_ != previous_ordinal_) cudaSetDevice(previous_ordinal_);
+// A thread with no context reports device 0. Going back there with cudaSetDevice would make a
+// context, which takes hundreds of megabytes of another process's card. So contexts are restored.
+struct Contexts {
+  int (*get_current)(void**) = driver_function<void**>("cuCtxGetCurrent");
+  int (*set_current)(void*) = driver_function<void*>("cuCtxSetCurrent");
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
+}  // namespace
+
+CurrentDevice::CurrentDevice(int ordinal) {
+  int current = -1;
+  contexts().get_current(&previous_context_);
+  if (previous_context_ != nullptr) check_cuda(cudaGetDevice(&current));
+  has_switched_ = current != ordinal;
+  if (has_switched_) check_cuda(cudaSetDevice(ordinal));
+}
+
+CurrentDevice::~CurrentDevice() {
+  if (has_switched_) contexts().set_current(previous_context_);
 }
 
 GpuLimits Gpu::limits() const {
@@ -42,6 +69,14 @@ bool Gpu::is_capturing() const {
   return status != cudaStreamCaptureStatusNone;
 }
 
+bool Gpu::can_reach(const void* host_memory) const {
+  cudaPointerAttributes attributes;
+  check_cuda(cudaPointerGetAttributes(&attributes, host_memory));
+  return attributes.type == cudaMemoryTypeHost && attributes.devicePointer == host_memory;
+}
+
+void Gpu::wait() const { check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream_))); }
+
 void Gpu::copy_to_host(void* to, const void* from, int64_t bytes) const {
   if (is_capturing()) {
     fail(ErrorKind::kValue, "this call reads device data on the host, which a CUDA graph cannot ",
@@ -50,7 +85,7 @@ void Gpu::copy_to_host(void* to, const void* from, int64_t bytes) const {
   }
   const auto stream = static_cast<cudaStream_t>(stream_);
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
-  check_cuda(cudaStreamSynchronize(stream));
+  wait();
 }
 
 }  // namespace fd

@@ -12,15 +12,30 @@ struct GpuLimits {
 };
 
 // Makes a device current for as long as it lives.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int ordinal);
+  CurrentDevice(const CurrentDevice&) = delete;
+  ~CurrentDevice();
+
+ private:
+  void* previous_context_ = nullptr;
+  bool has_switched_ = false;
+};
+
 class Gpu {
  public:
-  Gpu(int ordinal, Host& host);
-  Gpu(const Gpu&) = delete;
-  ~Gpu();
+  // The device comes before the stream, since Paddle gives the stream of the current device.
+  Gpu(int ordinal, Host& host)
+      : current_(ordinal), host_(host), ordinal_(ordinal), stream_(host.stream()) {}
 
+  int ordinal() const { return ordinal_; }
   void* stream() const { return stream_; }
   GpuLimits limits() const;
   bool is_capturing() const;
+
+  // Whether kernels can use this host address, as they can in pinned memory.
+  bool can_reach(const void* host_memory) const;
 
   // Uninitialised device memory for this call's kernels.
   template <class T>
@@ -28,13 +43,15 @@ class Gpu {
     return static_cast<T*>(host_.allocate_scratch(count * sizeof(T)));
   }
 
-  // Waits for the stream.
+  // Both wait for the stream.
+  void wait() const;
   void copy_to_host(void* to, const void* from, int64_t bytes) const;
 
  private:
+  const CurrentDevice current_;
   Host& host_;
-  int ordinal_, previous_ordinal_ = 0;
-  void* stream_ = nullptr;
+  const int ordinal_;
+  void* const stream_;
 };
 
 }  // namespace fd

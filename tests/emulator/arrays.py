@@ -9,16 +9,12 @@ import numpy as np
 from fastdeploy import _dispatch
 from fastdeploy._frameworks import Framework
 
-# An H100, and a card without clusters that is small enough for grids to loop and tables to spill.
-CARDS = {
-    "hopper": {"multiprocessors": 132, "shared_bytes": 227 << 10, "has_clusters": True},
-    "small": {"multiprocessors": 1, "shared_bytes": 48 << 10, "has_clusters": False},
-}
+CARDS = ["hopper", "small"]  # by ordinal; emulator.h describes them
 DTYPES = ["bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 
 
 class EmulatedArray:
-    """A NumPy array in the emulator's memory, or on the CPU if `card` is None."""
+    """A NumPy array on one of CARDS, or on the CPU if `card` is "pinned" or None."""
 
     def __init__(self, array, card):
         self.array, self.card = array, card
@@ -31,7 +27,8 @@ class EmulatedArray:
     def empty(cls, shape, dtype, card):
         if card is None:
             return cls(np.empty(shape, dtype), card)
-        memory = native.Memory(math.prod(shape) * np.dtype(dtype).itemsize)
+        device = CARDS.index(card) if card in CARDS else native.PINNED
+        memory = native.Memory(math.prod(shape) * np.dtype(dtype).itemsize, device)
         return cls(np.frombuffer(memory, np.uint8).view(dtype).reshape(shape), card)
 
     @classmethod
@@ -43,34 +40,35 @@ class EmulatedArray:
     def to_capsule(self):
         array = self.array
         strides = [stride // array.itemsize for stride in array.strides]
-        gpu = -1 if self.card is None else list(CARDS).index(self.card)
+        gpu = CARDS.index(self.card) if self.card in CARDS else -1
         dtype = DTYPES.index(array.dtype.name)
         return native.to_capsule(array.ctypes.data, dtype, array.shape, strides, gpu)
 
 
 @contextlib.contextmanager
-def running_on(card):
-    for name, value in CARDS[card].items():
+def settings(**values):
+    """Changes fields of emulator.h's Settings for a while."""
+    before = {name: getattr(native.settings, name) for name in values}
+    for name, value in values.items():
         setattr(native.settings, name, value)
-    yield
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(native.settings, name, value)
 
 
 @contextlib.contextmanager
 def counting():
-    """Yields a dict that, on exit, holds the launches, syncs, bytes moved and widest grid."""
+    """Yields a dict that, on exit, holds the fields of emulator.h's Counts."""
     counts = {}
     native.take_counts()
     yield counts
     counts.update(native.take_counts())
 
 
-@contextlib.contextmanager
 def capturing():
-    native.settings.is_capturing = True
-    try:
-        yield
-    finally:
-        native.settings.is_capturing = False
+    return settings(is_capturing=True)
 
 
 _dispatch.bindings[EmulatedArray] = native.Binding(
@@ -78,7 +76,7 @@ _dispatch.bindings[EmulatedArray] = native.Binding(
         EmulatedArray,
         EmulatedArray.to_capsule,
         lambda shape, dtype, like: EmulatedArray.empty(shape, dtype, like.card),
-        lambda like: 0,
+        lambda like: native.current_stream(),
         lambda: int(np.random.randint(2**31)),
     )
 ).call

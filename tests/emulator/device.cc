@@ -3,32 +3,115 @@
 
 #include <map>
 
+using namespace emulator;
+
 namespace {
 
-constexpr int kSharedBytesWithoutOptIn = 48 << 10;
-// The emulator learns a kernel's static shared memory only as it runs, and checks it then.
-constexpr int kAssumedStaticBytes = 0;
-
 std::string last_error;
-std::map<const void*, int> dynamic_shared_limits;
 
 cudaError_t refuse(std::string reason) {
   last_error = std::move(reason);
   return cudaErrorLaunchFailure;
 }
 
-int dynamic_shared_limit(const void* kernel) {
-  return dynamic_shared_limits.try_emplace(kernel, kSharedBytesWithoutOptIn).first->second;
+const Card& card() { return kCards[current_device()]; }
+
+const Stream& resolve(cudaStream_t stream) {
+  return stream ? *stream : streams[current_device()][0];
+}
+
+// Attributes that are set on one device do not hold on another.
+Kernel& known(const void* kernel) {
+  static std::map<const void*, Kernel> kernels[kNumDevices];
+  return kernels[current_device()][kernel];
+}
+
+// See __launch_bounds__.
+unsigned most_threads(const void* kernel) {
+  constexpr uint8_t kNop = 0x90;
+  unsigned warps = 0;
+  while (static_cast<const uint8_t*>(kernel)[warps] == kNop) ++warps;
+  return warps > 0 ? 32 * warps : 1024;
+}
+
+unsigned cluster_of(const cudaLaunchConfig_t& config) {
+  return config.numAttrs ? config.attrs->val.clusterDim.x : 1;
+}
+
+// An H100 is only sure to hold 64 blocks in clusters of 8.
+int resident(int cluster) {
+  if (cluster > (card().has_clusters ? settings.largest_cluster : 1)) return 0;
+  return cluster == 8 ? 8 : card().multiprocessors / cluster;
+}
+
+// A context is the address of its card.
+int get_context(const Card** context) {
+  *context = settings.context ? &card() : nullptr;
+  return 0;
+}
+
+int set_context(const Card* context) {
+  settings.context = context ? std::optional<int>(context - kCards) : std::nullopt;
+  return 0;
 }
 
 }  // namespace
 
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
+cudaError_t cudaSetDevice(int ordinal) {
+  if (ordinal < 0 || ordinal >= kNumDevices) return refuse("invalid device ordinal");
+  settings.context = ordinal;
+  counts.contexts |= 1 << ordinal;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* ordinal) {
+  *ordinal = current_device();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int) {
+  const std::map<std::string, void*> functions = {
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)}};
+  *function = functions.at(name);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
+  const Card& card = kCards[ordinal];
+  *value = attribute == cudaDevAttrMultiProcessorCount ? card.multiprocessors : card.shared_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+  *attributes = {cudaMemoryTypeUnregistered, nullptr};
+  if (const Allocation* allocation = find_allocation(address, 1)) {
+    *attributes = {allocation->stream ? cudaMemoryTypeDevice : cudaMemoryTypeHost, address};
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+  if (settings.is_capturing) return refuse("a stream cannot be waited for while it is captured");
+  ++counts.syncs;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                            cudaStream_t) {
-  if (!emulator::is_device_memory(from, bytes) || emulator::is_device_memory(to, 1)) {
+                            cudaStream_t stream) {
+  const Allocation *source = find_allocation(from, bytes), *target = find_allocation(to, 1);
+  if (source == nullptr || (target && target->stream)) {
     return refuse("a copy to the host must read device memory and write host memory");
+  }
+  if (const char* reason = objection(*source, resolve(stream))) {
+    return refuse(std::string("a copy from ") + reason);
   }
   memcpy(to, from, bytes);
   return cudaSuccess;
@@ -37,34 +120,54 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 namespace emulator {
 
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel) {
-  *attributes = {kAssumedStaticBytes, dynamic_shared_limit(kernel),
-                 settings.has_clusters ? 90 : 80};
+  *attributes = {static_cast<size_t>(known(kernel).static_bytes), known(kernel).dynamic_limit(),
+                 card().has_clusters ? 90 : 80};
   return cudaSuccess;
 }
 
 cudaError_t allow_dynamic_shared(const void* kernel, int bytes) {
-  if (bytes > settings.shared_bytes) return refuse("the device has less shared memory");
-  dynamic_shared_limits[kernel] = bytes;
+  if (bytes + known(kernel).static_bytes > card().shared_bytes) {
+    return refuse("the device has less shared memory");
+  }
+  known(kernel).allowed_bytes = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t count_clusters(int* count, const void* kernel, const cudaLaunchConfig_t& config) {
+  if (!card().has_clusters) return refuse("the device has no clusters");
+  const bool fits = static_cast<int>(config.dynamicSmemBytes) <= known(kernel).dynamic_limit();
+  *count = fits ? resident(cluster_of(config)) : 0;
   return cudaSuccess;
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> body) {
-  const Launch launch{config.gridDim.x, config.blockDim.x,
-                      config.numAttrs ? config.attrs->val.clusterDim.x : 1, config.dynamicSmemBytes,
+  const Launch launch{config.gridDim.x,        config.blockDim.x,      cluster_of(config),
+                      config.dynamicSmemBytes, resolve(config.stream), known(kernel),
                       std::move(body)};
+  if (launch.stream.device != current_device()) {
+    return refuse("the stream is not of the current device");
+  }
   if (launch.blocks == 0 || launch.blocks > INT32_MAX) return refuse("invalid grid size");
   if (launch.threads == 0 || launch.threads > 1024 || launch.threads % 32 != 0) {
     return refuse("invalid block size");
   }
-  if (launch.cluster > (settings.has_clusters ? 8 : 1) || launch.blocks % launch.cluster != 0) {
-    return refuse("invalid cluster size");
+  if (launch.threads > most_threads(kernel)) {
+    return refuse("more threads than the kernel's launch bounds allow");
   }
-  if (launch.shared_bytes > static_cast<size_t>(dynamic_shared_limit(kernel))) {
-    return refuse("too much dynamic shared memory");
+  const int64_t at_once = resident(launch.cluster) * launch.cluster;
+  if (at_once == 0 || launch.blocks % launch.cluster != 0) return refuse("invalid cluster size");
+  if (launch.kernel.static_bytes > Kernel::kSharedBytesWithoutOptIn) {
+    return refuse("more than 48 KB of static shared memory");
+  }
+  const int room =
+      std::min(launch.kernel.dynamic_limit(), card().shared_bytes - launch.kernel.static_bytes);
+  if (static_cast<int>(launch.shared_bytes) > room) {
+    return refuse("no room for both the static and the dynamic shared memory");
   }
   ++counts.launches;
   counts.blocks = std::max<int64_t>(counts.blocks, launch.blocks);
+  counts.waves = std::max(counts.waves, (launch.blocks + at_once - 1) / at_once);
   std::string error = run_grid(launch);
   return error.empty() ? cudaSuccess : refuse(std::move(error));
 }

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <set>
 #include <string>
 
 namespace emulator {
@@ -11,32 +13,76 @@ namespace emulator {
 // Huge as a float of any width and as an index, so that an unwritten value never passes for right.
 inline constexpr int kPoison = 0x7b;
 
+struct Card {
+  int multiprocessors, shared_bytes;
+  bool has_clusters;
+};
+
+// An H100, and a card without clusters that is small enough for grids to loop and tables to spill.
+inline constexpr Card kCards[] = {{132, 227 << 10, true}, {1, 48 << 10, false}};
+inline constexpr int kNumDevices = std::size(kCards), kStreamsPerDevice = 3;
+inline constexpr int kPinned = -1;  // in place of a device: host memory that any can reach
+
+// A device's first stream is its default one.
+struct Stream {
+  int device;
+};
+inline Stream streams[kNumDevices][kStreamsPerDevice] = {{{0}, {0}, {0}}, {{1}, {1}, {1}}};
+
 struct Settings {
-  int multiprocessors = 132;
-  int shared_bytes = 227 << 10;
-  bool has_clusters = true;
   bool is_capturing = false;
   uint64_t seed = 0;  // of the order in which threads run
+  // The device whose context is current, or none. Until there is one, CUDA reports device 0.
+  std::optional<int> context;
+  int stream = 1;           // the framework's current one, on each device
+  int largest_cluster = 8;  // less on a card that is shared out
 };
 
 struct Counts {
   int64_t launches = 0, syncs = 0, loaded_bytes = 0, stored_bytes = 0;
-  int64_t blocks = 0;  // in the widest launch
+  int64_t contexts = 0;  // a bit for each device that cudaSetDevice made sure had one
+  // The most of any launch. A multiprocessor is taken to hold one block.
+  int64_t blocks = 0, waves = 0, barriers = 0;
 };
 
 inline Settings settings;
 inline Counts counts;
 
-// Device memory.
-void* allocate(size_t bytes);
+inline int current_device() { return settings.context.value_or(0); }
+
+// Device memory belongs to the stream that was the framework's current one when it was made: only
+// there is work sure to come after the writes to it, and before its next owner's.
+struct Allocation {
+  uintptr_t end;
+  const Stream* stream;  // null for pinned memory
+};
+
+void* allocate(size_t bytes, int device);
 void release(void* memory);
-bool is_device_memory(const void* address, size_t bytes);
+const Allocation* find_allocation(const void* address, size_t bytes);
+// Why work on `stream` may not use this memory, or null if it may.
+const char* objection(const Allocation& allocation, const Stream& stream);
 void check_access(const void* address, size_t bytes, size_t alignment, bool is_store);
+
+// What is known of a kernel on one device. Its static shared memory is learned as it runs.
+struct Kernel {
+  static constexpr int kSharedBytesWithoutOptIn = 48 << 10;
+
+  std::set<const void*> variables;
+  int static_bytes = 0;
+  std::optional<int> allowed_bytes;
+
+  int dynamic_limit() const {
+    return allowed_bytes.value_or(kSharedBytesWithoutOptIn - static_bytes);
+  }
+};
 
 struct Launch {
   unsigned blocks, threads, cluster;
   size_t shared_bytes;
-  std::function<void()> kernel;
+  const Stream& stream;
+  Kernel& kernel;
+  std::function<void()> body;
 };
 
 // Runs a whole grid, and returns what went wrong or an empty string.
@@ -49,12 +95,13 @@ struct Index {
 inline Index thread_idx, block_idx, block_dim, grid_dim;
 inline unsigned cluster_dim;
 
-bool in_kernel();
+const Launch* running_launch();  // null outside a kernel
 [[noreturn]] void trap(const std::string& reason);
 void maybe_yield();
 // Returns how many threads voted true. `line` tells the barriers of a kernel apart.
 int block_barrier(bool vote, int line);
-void cluster_barrier();
+void cluster_arrive();
+void cluster_wait();
 // Returns the value that each lane of the warp brought.
 const uint64_t* warp_exchange(uint64_t value);
 void* static_shared(const void* key, size_t bytes);

@@ -16,6 +16,12 @@ enum class Fault {
   kMissingWrite,
   kHugeBlock,
   kHostRead,
+  kBlockPastBounds,
+  kWrongDevice,
+  kWrongStream,
+  kForeignStream,
+  kHugeStaticShared,
+  kSharedWithoutOptIn,
 };
 
 struct ReverseParams {
@@ -24,8 +30,10 @@ struct ReverseParams {
   Fault fault;
 };
 
-__global__ void reverse_kernel(FD_PARAMS ReverseParams params) {
-  auto& staged = shared<int32_t[kThreads]>();
+// The emulator remembers a kernel's shared memory, so each size gets a kernel of its own.
+template <int kSharedWords>
+__global__ void __launch_bounds__(kThreads) reverse_kernel(FD_PARAMS ReverseParams params) {
+  auto& staged = shared<int32_t[kSharedWords]>();
   const int i = threadIdx.x;
   const int32_t* quad = params.in + i / 4 * 4 + (params.fault == Fault::kMisalignedLoad && i == 0);
   const uint4 words = load(reinterpret_cast<const uint4*>(quad));
@@ -42,8 +50,37 @@ void run(Call& call) {
   const auto in = values.vector<const int32_t>(kThreads);
   const ReverseParams params{in.data, call.output().vector<int32_t>().data, Fault(fault.integer)};
   if (params.fault == Fault::kHostRead) in[0];
-  launch(reverse_kernel, {1, params.fault == Fault::kHugeBlock ? 2048 : kThreads}, call.gpu(),
-         params);
+
+  LaunchConfig config({1, kThreads}, call.gpu());
+  auto kernel = reverse_kernel<kThreads>;
+  std::optional<CurrentDevice> other;
+  const int other_ordinal = 1 - call.gpu().ordinal();
+  switch (params.fault) {
+    case Fault::kHugeBlock:
+      config.blockDim.x = 2048;
+      break;
+    case Fault::kBlockPastBounds:
+      config.blockDim.x += kWarpSize;
+      break;
+    case Fault::kWrongDevice:
+      other.emplace(other_ordinal), config.stream = nullptr;
+      break;
+    case Fault::kWrongStream:
+      config.stream = nullptr;
+      break;
+    case Fault::kForeignStream:
+      other.emplace(other_ordinal);
+      break;
+    case Fault::kHugeStaticShared:
+      kernel = reverse_kernel<(49 << 10) / 4>;
+      break;
+    case Fault::kSharedWithoutOptIn:
+      kernel = reverse_kernel<(30 << 10) / 4>, config.dynamicSmemBytes = 20 << 10;
+      break;
+    default:
+      break;
+  }
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params));
 }
 
 const RegisterOp op({.name = "faulty_reverse",

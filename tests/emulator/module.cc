@@ -11,7 +11,8 @@ namespace emulator {
 namespace {
 
 struct Memory {
-  explicit Memory(py::ssize_t size) : data(static_cast<uint8_t*>(allocate(size))), size(size) {}
+  Memory(py::ssize_t size, int device)
+      : data(static_cast<uint8_t*>(allocate(size, device))), size(size) {}
   Memory(const Memory&) = delete;
   ~Memory() { release(data); }
 
@@ -48,21 +49,29 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
   fd::bind_dlpack(module);
   module.def("to_capsule", to_capsule);
   py::class_<Memory>(module, "Memory", py::buffer_protocol())
-      .def(py::init<py::ssize_t>())
+      .def(py::init<py::ssize_t, int>())
       .def_buffer([](Memory& memory) { return py::buffer_info(memory.data, memory.size); });
   py::class_<Settings>(module, "Settings")
-      .def_readwrite("multiprocessors", &Settings::multiprocessors)
-      .def_readwrite("shared_bytes", &Settings::shared_bytes)
-      .def_readwrite("has_clusters", &Settings::has_clusters)
+      .def_readwrite("context", &Settings::context)
+      .def_readwrite("stream", &Settings::stream)
+      .def_readwrite("largest_cluster", &Settings::largest_cluster)
       .def_readwrite("is_capturing", &Settings::is_capturing)
       .def_readwrite("seed", &Settings::seed);
   module.attr("settings") = py::cast(&settings, py::return_value_policy::reference);
+  module.attr("PINNED") = kPinned;
+  // As Paddle does, it answers for the current device.
+  module.def("current_stream", [] {
+    return reinterpret_cast<uintptr_t>(&streams[current_device()][settings.stream]);
+  });
   module.def("take_counts", [] {
     const Counts taken = std::exchange(counts, {});
     return std::map<std::string, int64_t>{{"launches", taken.launches},
                                           {"syncs", taken.syncs},
                                           {"loaded_bytes", taken.loaded_bytes},
                                           {"stored_bytes", taken.stored_bytes},
-                                          {"blocks", taken.blocks}};
+                                          {"contexts", taken.contexts},
+                                          {"blocks", taken.blocks},
+                                          {"waves", taken.waves},
+                                          {"barriers", taken.barriers}};
   });
 }

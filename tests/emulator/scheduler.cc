@@ -9,6 +9,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "emulator.h"
@@ -44,29 +45,36 @@ struct SharedVariable {
 struct Block {
   unsigned index, running;
   Barrier barrier;
+  int64_t barriers_passed = 0;
   std::map<const void*, SharedVariable> shared;
-  size_t shared_bytes = 0;
 
   void* variable(const void* key, size_t bytes) {
-    const auto [entry, is_new] = shared.try_emplace(key, bytes);
-    if (is_new && (shared_bytes += bytes) > static_cast<size_t>(settings.shared_bytes)) {
-      trap("a block uses more shared memory than the device has");
-    }
-    return entry->second.bytes.get();
+    return shared.try_emplace(key, bytes).first->second.bytes.get();
   }
+};
+
+// The cluster's barrier, at which a thread arrives first and waits later.
+struct SplitBarrier {
+  struct Visits {
+    int arrivals = 0, waits = 0;
+  };
+  std::vector<Visits> of_thread;
+  unsigned arrived = 0;
+  int completed = 0;
+  std::vector<unsigned> waiting;
 };
 
 struct Cluster {
   const Launch& launch;
   std::vector<Block> blocks;
   std::vector<Warp> warps;
-  Barrier barrier;
-  unsigned thread = 0;   // the one running, counted across the blocks
-  bool has_met = false;  // until then, a block cannot know that the others have started
+  SplitBarrier barrier;
+  unsigned thread = 0;  // the one running, counted across the blocks
   std::string error;
 
   Block& block() { return blocks[thread / launch.threads]; }
   Warp& warp() { return warps[thread / kWarpSize]; }
+  SplitBarrier::Visits& visits() { return barrier.of_thread[thread]; }
 };
 
 auto& fibers = *new std::deque<Fiber>;
@@ -80,27 +88,25 @@ void sleep() {
 
 void thread_body() {
   for (;;) {
-    cluster->launch.kernel();
+    cluster->launch.body();
     --cluster->block().running;
     sleep();
   }
 }
 
-// The last of the `count` threads from `first` on to arrive wakes them all.
-int wait_at(Barrier& barrier, unsigned first, unsigned count, bool vote, int line) {
-  if (barrier.arrived++ > 0 && barrier.line != line) trap("threads wait at different barriers");
-  barrier.line = line;
-  barrier.votes += vote;
-  if (barrier.arrived == count) {
-    barrier = {.result = barrier.votes};
-    for (unsigned i = first; i < first + count; i += kWarpSize) {
-      cluster->warps[i / kWarpSize].runnable = ~0u;
-    }
-    fibers[cluster->thread].suspend();
-  } else {
-    sleep();
+void count_barrier() {
+  if (thread_idx.x == 0)
+    counts.barriers = std::max(counts.barriers, ++cluster->block().barriers_passed);
+}
+
+void add_static_shared(const Launch& launch, size_t bytes) {
+  const int total = launch.kernel.static_bytes += static_cast<int>(bytes);
+  if (total > Kernel::kSharedBytesWithoutOptIn) trap("more than 48 KB of static shared memory");
+  const int room =
+      std::min(launch.kernel.dynamic_limit(), kCards[launch.stream.device].shared_bytes - total);
+  if (static_cast<int>(launch.shared_bytes) > room) {
+    trap("no room for both the static and the dynamic shared memory");
   }
-  return barrier.result;
 }
 
 void run_warp(unsigned warp) {
@@ -121,6 +127,7 @@ std::string run_cluster(const Launch& launch, unsigned first_block) {
     state.blocks.push_back({first_block + i, launch.threads});
   }
   state.warps.resize(launch.cluster * launch.threads / kWarpSize);
+  state.barrier.of_thread.resize(launch.cluster * launch.threads);
   cluster = &state;
 
   std::vector<unsigned> runnable;
@@ -163,7 +170,7 @@ std::string run_grid(const Launch& launch) {
   return {};
 }
 
-bool in_kernel() { return cluster != nullptr; }
+const Launch* running_launch() { return cluster ? &cluster->launch : nullptr; }
 
 void trap(const std::string& reason) {
   cluster->error = reason + " in thread " + std::to_string(thread_idx.x) + " of block " +
@@ -175,13 +182,41 @@ void maybe_yield() {
   if (order() % 4 == 0) fibers[cluster->thread].suspend();
 }
 
+// The last thread to arrive wakes them all.
 int block_barrier(bool vote, int line) {
-  return wait_at(cluster->block().barrier, cluster->thread - thread_idx.x, block_dim.x, vote, line);
+  count_barrier();
+  Barrier& barrier = cluster->block().barrier;
+  if (barrier.arrived++ > 0 && barrier.line != line) trap("threads wait at different barriers");
+  barrier.line = line;
+  barrier.votes += vote;
+  if (barrier.arrived == block_dim.x) {
+    barrier = {.result = barrier.votes};
+    const unsigned first = (cluster->thread - thread_idx.x) / kWarpSize;
+    for (unsigned i = 0; i < block_dim.x / kWarpSize; ++i) cluster->warps[first + i].runnable = ~0u;
+    fibers[cluster->thread].suspend();
+  } else {
+    sleep();
+  }
+  return barrier.result;
 }
 
-void cluster_barrier() {
-  wait_at(cluster->barrier, 0, cluster_dim * block_dim.x, false, 0);
-  cluster->has_met = true;
+void cluster_arrive() {
+  if (cluster->visits().arrivals++ > cluster->visits().waits) trap("two arrivals with no wait");
+  SplitBarrier& barrier = cluster->barrier;
+  if (++barrier.arrived < barrier.of_thread.size()) return;
+  barrier.arrived = 0;
+  ++barrier.completed;
+  for (const unsigned thread : std::exchange(barrier.waiting, {})) {
+    cluster->warps[thread / kWarpSize].runnable |= 1u << thread % kWarpSize;
+  }
+}
+
+void cluster_wait() {
+  count_barrier();
+  if (++cluster->visits().waits > cluster->visits().arrivals) trap("a wait with no arrival");
+  if (cluster->visits().waits <= cluster->barrier.completed) return maybe_yield();
+  cluster->barrier.waiting.push_back(cluster->thread);
+  sleep();
 }
 
 const uint64_t* warp_exchange(uint64_t value) {
@@ -198,14 +233,22 @@ const uint64_t* warp_exchange(uint64_t value) {
   return values;
 }
 
-void* static_shared(const void* key, size_t bytes) { return cluster->block().variable(key, bytes); }
+void* static_shared(const void* key, size_t bytes) {
+  Block& block = cluster->block();
+  if (const auto found = block.shared.find(key); found != block.shared.end()) {
+    return found->second.bytes.get();
+  }
+  if (cluster->launch.kernel.variables.insert(key).second)
+    add_static_shared(cluster->launch, bytes);
+  return block.variable(key, bytes);
+}
 
-void* dynamic_shared() { return static_shared(nullptr, cluster->launch.shared_bytes); }
+void* dynamic_shared() { return cluster->block().variable(nullptr, cluster->launch.shared_bytes); }
 
 void* map_shared(unsigned rank, const void* variable) {
   if (rank >= cluster_dim) trap("access to a block outside the cluster");
   Block& other = cluster->blocks[rank];
-  if (&other != &cluster->block() && !cluster->has_met) {
+  if (&other != &cluster->block() && cluster->visits().waits == 0) {
     trap("access to the shared memory of a block that may not have started");
   }
   if (other.running == 0) trap("access to the shared memory of a block that has exited");

@@ -14,6 +14,12 @@ FAULTS = [
     "missing write",
     "huge block",
     "host read",
+    "block past bounds",
+    "wrong device",
+    "wrong stream",
+    "foreign stream",
+    "huge static shared",
+    "shared without opt-in",
 ]
 VALUES = np.arange(128, dtype=np.int32)
 
@@ -37,6 +43,12 @@ class EmulatorTest(OpTest):
             "skipped barrier": "never reach a barrier",
             "huge block": "invalid block size",
             "host read": "host code touched device memory",
+            "block past bounds": "more threads than the kernel's launch bounds",
+            "wrong device": "load in another device's memory",
+            "wrong stream": "load in another stream's memory",
+            "foreign stream": "the stream is not of the current device",
+            "huge static shared": "48 KB of static shared memory",
+            "shared without opt-in": "no room for both",
         }.items():
             with self.assertRaisesRegex(RuntimeError, message):
                 self.reverse(fault)
@@ -49,7 +61,10 @@ class EmulatorTest(OpTest):
         expected = {
             "launches": 1,
             "syncs": 0,
+            "contexts": 0 if self.backend.card == "hopper" else 0b10,
             "blocks": 1,
+            "waves": 1,
+            "barriers": 1,
             "loaded_bytes": 2048,
             "stored_bytes": 512,
         }

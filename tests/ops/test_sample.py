@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
-from fastdeploy.ops.gpu import sample
+from fastdeploy.ops.gpu import sample, top_k_renorm_probs
 from fastdeploy.reference._clocks import philox
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
 
@@ -44,6 +44,28 @@ class Cuts(SampleTest):
         top_k = i64([2, 3, 50, 64, 65, 140, 141, 1024, 1025, 5000, 8999, 9000])
         self.check(sample, rows, top_k=top_k, temperature=1e4, seed=2)
         self.check(sample, rows, top_k=top_k, top_p=0.7, seed=3)
+
+    @on_backends()
+    def test_a_large_k_in_rows_that_mislead_a_sample(self):
+        """Every 16th key is no fair sample of a row that repeats."""
+        ids = np.arange(20000)
+        rows = f32([ids % 16, -(ids % 16), ids % 64 == 0, ids % 1024 / 64, ids // 5000]) / 8
+        for k in [1100, 2049, 9000, 19990]:
+            self.check(sample, rows, top_k=k, top_p=0.5, seed=k)
+            self.check(
+                top_k_renorm_probs,
+                np.exp(rows + f32(ids) / 2**17),
+                i64([k] * 5),
+                tolerance=dict(rtol=1e-6),
+            )
+
+    @on_backends()
+    def test_top_p_at_a_tokens_very_edge(self):
+        """Estimates of the mass are off by up to 6%, and must not decide these."""
+        logits = np.log([0.3, 0.27, 0.23, 0.2])
+        for edge, kept in [(0.3, 1), (0.57, 2), (0.8, 3)]:
+            self.assertEqual(self.drawn(logits, top_p=edge - 1e-5), set(range(kept)))
+            self.assertEqual(self.drawn(logits, top_p=edge + 1e-5), set(range(kept + 1)))
 
     @on_backends()
     def test_ties_rank_by_lower_id(self):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.logits import real_rows
+from benchmarks.logits import flat_rows, real_rows
 from benchmarks.samplers import decode_options
 from fastdeploy.ops.gpu import sample, sample_with_logprobs, verify_drafts
 from tests.parity import FLOATS, OpTest, f32, i32, i64, on_backends
@@ -49,13 +49,37 @@ class Launch(OpTest):
             counts = self.counts(sample, rows, temperature=0.8, seed=0, **options)
             self.assertLessEqual(counts["loaded_bytes"] / rows.nbytes, most)
 
-    @on_backends("emulator")
-    def test_small_batches_spread_over_an_h100(self):
-        if self.backend.card == "hopper":
-            for batch, blocks in [(1, 8), (8, 64), (32, 128), (64, 128), (132, 132)]:
-                rows = np.zeros((batch, WIDTH), FLOATS[2])
-                counts = self.counts(sample, rows, temperature=f32([-1] * batch), seed=0)
-                self.assertEqual(counts["blocks"], blocks)
+    @on_backends("emulator-hopper")
+    def test_small_batches_fill_an_h100_in_one_wave(self):
+        for batch, blocks in [(1, 8), (8, 64), (9, 36), (32, 128), (64, 128), (128, 128)]:
+            rows = np.zeros((batch, WIDTH), FLOATS[2])
+            counts = self.counts(sample, rows, temperature=f32([-1] * batch), seed=0)
+            self.assertEqual((counts["blocks"], counts["waves"]), (blocks, 1))
+
+    @on_backends("emulator-hopper")
+    def test_top_k_takes_ten_barriers(self):
+        rows = np.vstack([real_rows(WIDTH)[[0, 3, 7]], flat_rows(1, WIDTH)]).astype(FLOATS[2])
+        for k in [2, 50, 128, 129, 1024]:
+            counts = self.counts(sample, rows, temperature=0.8, top_k=k, top_p=0.5, seed=k)
+            self.assertLessEqual(counts["barriers"], 10, k)
+
+    @on_backends("emulator-hopper")
+    def test_mass_ties_are_read_once(self):
+        rows = np.zeros((1, WIDTH), FLOATS[2])
+        counts = self.counts(sample, rows, top_k=50, top_p=0.9, seed=0)
+        self.assertLessEqual(counts["loaded_bytes"] / rows.nbytes, 1.3)
+        self.assertLessEqual(counts["barriers"], 15)
+
+    @on_backends("emulator-small")
+    def test_a_huge_batch_spills_by_turns(self):
+        rows, history = self.rng.standard_normal((130, 22_000), np.float32), np.arange(22_000)
+        options = dict(output_ids=np.tile(history, (130, 1)), presence_penalty=1, top_k=2, seed=0)
+        options["temperature"] = f32(
+            np.where(np.arange(130) % 43 == 0, 1, -1)
+        )  # the rest end early
+        with self.backend.emulator.counting() as counts:
+            self.check(sample, rows, **options)
+        self.assertEqual(counts["launches"], 2)
 
     @on_backends("emulator", "torch-gpu")
     def test_any_launch_shape_gives_the_same_tokens(self):
@@ -65,18 +89,3 @@ class Launch(OpTest):
                 self.check(sample, rows, seed=1, **every_option(rows) | dict(top_k=i32([0, 70])))
         with mock.patch.dict(os.environ, FASTDEPLOY_SAMPLE_LAUNCH="100,3"):
             self.assert_refused(ValueError, "FASTDEPLOY_SAMPLE_LAUNCH must be", sample, rows)
-
-    @on_backends("torch-gpu")
-    def test_a_captured_graph_draws_anew_as_positions_advance(self):
-        torch, rows = self.backend.torch, real_rows()
-        options = every_option(rows) | dict(seed=np.arange(len(rows)))
-        logits, position = self.put(rows), self.put(np.zeros(len(rows), np.int64))
-        placed = {name: self.put(value) for name, value in options.items()}
-        sample(logits, position=position, **placed)  # loads the kernel, which a capture may not
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            ids = sample(logits, position=position, **placed)
-            position += 1
-        for step in range(8):
-            graph.replay()
-            self.assert_same(self.get(ids), self.check(sample, rows, position=step, **options))

@@ -99,7 +99,7 @@ __device__ __forceinline__ void penalise_tile(Vector<T> logits, int64_t first, i
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) penalty_kernel(FD_PARAMS TiledPenalty params) {
-  const int64_t item = blockIdx.x / cluster_size(), row = item / params.spans;
+  const int64_t item = cluster_idx(), row = item / params.spans;
   const Vector<T> logits = params.logits.as<T>()[row];
   // Tiles start on 16-byte boundaries, so the first may start a little before the row.
   const int64_t lead =
@@ -121,13 +121,13 @@ template <class T>
 void launch_tiles(const PenaltyParams& params, const Gpu& gpu) {
   // Each span reads the whole history, so spans are few. Tiles stay small enough for several blocks
   // to share a multiprocessor, one reading ids while another moves logits.
-  constexpr int64_t kTileWorthABlock = 4096, kLargestTile = 10240, kLargestCluster = 8;
+  constexpr int64_t kTileWorthABlock = 4096, kLargestTile = 10240;
   const int64_t width = params.logits.cols + kPacketSize<T> - 1;
+  static_assert(kLargestTile * sizeof(Mark) <= 48 << 10, "more would have to be unlocked");
   int cluster = 1;
-  while (gpu.limits().has_clusters && cluster < kLargestCluster &&
-         cluster * kTileWorthABlock < width) {
-    cluster *= 2;
-  }
+  while (cluster < kLargestCluster && cluster * kTileWorthABlock < width) cluster *= 2;
+  const LaunchShape largest{1, kThreads, kLargestTile * sizeof(Mark)};
+  cluster = spread_over_clusters(penalty_kernel<T>, largest, cluster, gpu).cluster;
   const int64_t spans = ceil_div(width, cluster * kLargestTile);
   const int tile = ceil_div(width, spans * cluster * kPacketSize<T>) * kPacketSize<T>;
   const LaunchShape shape{params.logits.rows * spans * cluster, kThreads,

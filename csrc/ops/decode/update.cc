@@ -18,7 +18,7 @@ void run(Call& call) {
                       .next_tokens = next_tokens.vector<const int64_t>(rows),
                       .stop_nums = stop_nums.vector<const int64_t>(1),
                       .not_need_stop = not_need_stop.vector<bool>(1)};
-  if (not_need_stop.device == stop_flags.device) return call.launch(params);
+  if (not_need_stop.device.is_cpu() == call.on_cpu()) return call.launch(params);
 
   // The copy would refuse too, but only after the kernel had joined the graph.
   if (call.gpu().is_capturing()) {

@@ -51,7 +51,7 @@ struct Clocks {
 
   // -log2 of the clock: what the race adds to the token's log weight. Exponentials have no memory,
   // so any id but the holder adds a fresh one to the least.
-  FD_SHARED float luck(int id) const {
+  FD_TWIN_CALLED float luck(int id) const {
     const Draw<uint32_t> tile = of_tile(id / kTileSize);
     const float least = exponential(tile.first) * (1.0f / kTileSize);
     const float own = exponential(philox<uint32_t>(kMaxVocab + id).first);

@@ -35,6 +35,16 @@ class CpuRow {
   bool continue_alone() const { return true; }
   bool leads() const { return true; }
 
+  template <class T, int kCount>
+  void look_up(const PerRow<T> (&options)[kCount], int64_t item, T (&values)[kCount]) const {
+    for (int i = 0; i < kCount; ++i) values[i] = options[i][item];
+  }
+
+  template <class T>
+  T keep(const T& value) const {
+    return value;
+  }
+
   template <class Body>
   void for_each(int64_t count, Body body) const {
     for (int64_t i = 0; i < count; ++i) body(i);
@@ -50,15 +60,15 @@ class CpuRow {
   template <class Weights>
   Mass weigh(Key floor, const Weights weights) {
     Mass total = 0;
-    MassSum<Floats> sum;
+    typename Weights::template Sum<Floats> sum;
     int terms = 0;
     const auto carry = [&] {
-      for (int lane = 0; lane < kLanes; ++lane) total += join_halves(sum.high[lane], sum.low[lane]);
+      total += sum.total();
       sum = {};
       terms = 0;
     };
     if (floor >= listed_from_) {
-      static_assert(kListSize / kLanes <= sum.kCapacity);
+      static_assert(kListSize / kLanes <= kSumCapacity);
       for_each_listed(floor, [&](const Key*, Floats values, LaneBits admitted) {
         sum.add(choose(admitted, weights.mass(values), Floats{}));
       });
@@ -68,7 +78,7 @@ class CpuRow {
         for (int i = 0; i < kTileSize; i += kLanes) {
           sum.add(choose(admitted >> i, weights.mass(load_floats(values + i)), Floats{}));
         }
-        if ((terms += kVectorsPerTile) == sum.kCapacity) carry();
+        if ((terms += kVectorsPerTile) == kSumCapacity) carry();
       });
     }
     carry();
@@ -124,20 +134,29 @@ class CpuRow {
     return kLowestFloor;
   }
 
-  int collect(Key floor, Key end) {
-    const Cut too_high(end);
-    int count = 0;
-    for_each_tile(floor, [&](int tile, const float* values, TileBits admitted) {
+  Census collect(KeyRange range) {
+    const Cut too_high(range.end);
+    const bool has_end = range.end <= best_;
+    int above = 0, within = 0, size = 0;
+    for_each_tile(range.floor, [&](int tile, const float* values, TileBits admitted) {
       const int first_id = tiles_.first_id(tile);
-      if (end <= best_) admitted &= ~admitted_by(too_high, values, first_id);
-      if (count + count_bits(admitted) > kListSize) {
-        count += count_bits(admitted);
-      } else {
-        for_each_bit(admitted, [&](int i) { list_[count++] = key_of(values[i], first_id + i); });
+      if (has_end) {
+        const TileBits higher = admitted_by(too_high, values, first_id);
+        above += count_bits(higher);
+        admitted &= ~higher;
       }
+      // The list's next key is the one that has size * spacing before it.
+      const int end = within + count_bits(admitted);
+      for (; size * range.spacing < end && size < kListSize; ++size) {
+        for (; within < size * range.spacing; ++within) admitted &= admitted - 1;
+        const int i = lowest_bit(admitted);
+        list_[size] = key_of(values[i], first_id + i);
+      }
+      within = end;
     });
-    listed_from_ = end > best_ && count <= kListSize ? floor : kNothingListed;
-    return list_size_ = count;
+    list_size_ = size;
+    listed_from_ = !has_end && size == within ? range.floor : kNothingListed;
+    return {above, within};
   }
 
   Key listed(int rank) {
@@ -152,8 +171,6 @@ class CpuRow {
   }
 
  private:
-  static constexpr Key kNothingListed = ~Key{0};
-
   static FD_SHARED TileBits at_least(const float* values, float least) {
     TileBits bits = 0;
     FD_UNROLL

@@ -16,31 +16,72 @@ struct DrawOptions {
   FD_SHARED bool weighs_row() const { return top_p < 1 && top_k == 0 && !is_greedy(); }
 };
 
+// Says which tokens top-p keeps, of those from `mass_floor` up. The answer is always that of the
+// exact masses, but about 99 in 100 are clear from estimates.
+template <class Row, class Weights>
+class TopP {
+ public:
+  FD_TWIN TopP(Row& row, const Weights& weights, Key mass_floor, float p)
+      : row_(row),
+        weights_(weights),
+        mass_floor_(mass_floor),
+        p_(p),
+        is_partial_(mass_floor == kLowestFloor) {}
+
+  // Whether it keeps a token that comes straight after those from `floor` up.
+  FD_TWIN bool keeps_next(Key floor) {
+    // It does if before * (1 - p) < after * p.
+    const float before = estimate(floor), bar = before * (1 - p_);
+    while (true) {
+      if (rough_total_ == 0) {
+        rough_total_ = estimate(is_partial_ ? weights_.likely_floor() : mass_floor_);
+      }
+      const float after = rough_total_ - before,
+                  rounding = rough_total_ * Rough<Weights>::kMostRounding;
+      if (bar * Rough<Weights>::kMostFactor < (after - rounding) * p_) return true;
+      if (!is_partial_) {
+        return bar <= (after + rounding) * p_ * Rough<Weights>::kMostFactor &&
+               keeps_next_exactly(floor);
+      }
+      is_partial_ = false;
+      rough_total_ = 0;
+    }
+  }
+
+ private:
+  FD_TWIN float estimate(Key floor) {
+    return static_cast<float>(row_.weigh(floor, Rough<Weights>{weights_}));
+  }
+
+  FD_TWIN bool keeps_next_exactly(Key floor) {
+    if (total_ == 0) total_ = row_.weigh(mass_floor_, weights_);
+    return static_cast<double>(row_.weigh(floor, weights_)) < p_ * static_cast<double>(total_);
+  }
+
+  Row& row_;
+  const Weights& weights_;
+  const Key mass_floor_;
+  const float p_;
+  // A row's likely tokens lie in few tiles and hold most of its mass, so their sum settles most
+  // draws. The rest is weighed only if it could matter.
+  bool is_partial_;
+  float rough_total_ = 0;
+  Mass total_ = 0;
+};
+
 // Races until the winner is inside top-p. A winner outside it takes every lower rank with it, so
 // each round leaves a part of the mass that is uniform in size: 1 + ln(1 / top_p) rounds on
 // average.
 //
-// The mass is that of the tokens from `mass_floor` up.
 // `first_above(key)` is the floor of the tokens that count as ranked before `key`.
 template <class Row, class Weights, class FirstAbove>
 FD_TWIN Key race_within_top_p(Row& row, const Track<Weights>& track, Key best, Key floor,
-                              Key mass_floor, float top_p, FirstAbove first_above) {
-  // A row's likely tokens lie in few tiles and hold most of its mass, so their sum settles most
-  // draws. The rest is weighed only if it could matter.
-  Key weighed_floor = mass_floor == kLowestFloor ? track.weights.likely_floor() : mass_floor;
-  Mass total = 0;
+                              Key mass_floor, float p, FirstAbove first_above) {
+  TopP<Row, Weights> top_p(row, track.weights, mass_floor, p);
   while (true) {
     const Key winner = row.race(floor, track).key;
     floor = first_above(winner);
-    if (top_p == 1 || floor > best) return winner;
-    const double before = static_cast<double>(row.weigh(floor, track.weights));
-    while (true) {
-      if (total == 0) total = row.weigh(weighed_floor, track.weights);
-      if (before < top_p * static_cast<double>(total)) return winner;
-      if (weighed_floor == mass_floor) break;
-      weighed_floor = mass_floor;
-      total = 0;
-    }
+    if (p == 1 || floor > best || top_p.keeps_next(floor)) return winner;
   }
 }
 
@@ -50,10 +91,10 @@ FD_TWIN int64_t draw(Row& row, Key best, const DrawOptions& options, FindKth fin
   if (!is_token(best)) return -1;
   if (options.is_greedy() || value_of(best) == kInfinity) return id_of(best);
 
-  const Track<LogitWeights> track{
+  const auto& track = row.keep(Track<LogitWeights>{
       {value_of(best), options.temperature},
       options.clocks,
-      options.min_p < kSmallestNormal ? -kInfinity : exact_log2(options.min_p)};
+      options.min_p < kSmallestNormal ? -kInfinity : exact_log2(options.min_p)});
   const Key floor = options.top_k > 0 ? find_kth(options.top_k) : kLowestFloor;
   return id_of(race_within_top_p(row, track, best, floor, floor, options.top_p,
                                  [](Key key) { return key + 1; }));

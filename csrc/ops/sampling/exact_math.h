@@ -18,6 +18,27 @@ FD_SHARED Real to_real(IntOf<Real> integer) {
   }
 }
 
+// Rounds toward zero.
+template <class Real>
+FD_SHARED IntOf<Real> to_integer(Real real) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return static_cast<int32_t>(real);
+  } else {
+    return __builtin_convertvector(real, IntOf<Real>);
+  }
+}
+
+template <class Total, class Lanes>
+FD_SHARED Total add_lanes(Lanes lanes) {
+  if constexpr (std::is_arithmetic_v<Lanes>) {
+    return lanes;
+  } else {
+    Total total = 0;
+    for (size_t lane = 0; lane < sizeof(lanes) / sizeof(lanes[0]); ++lane) total += lanes[lane];
+    return total;
+  }
+}
+
 // Adding this to a float below 2^22 in size rounds it to an integer, held in the sum's low bits.
 inline constexpr float kRounder = 0x1.8p23f;
 

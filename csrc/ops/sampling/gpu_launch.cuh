@@ -3,77 +3,86 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 
 #include "ops/sampling/gpu_row.cuh"
 
 namespace fd {
 
-inline constexpr int kMostRowThreads = 512;
-inline constexpr int kLargestCluster = 8;
-
 template <class Job>
 struct RowsLaunch {
   Job job;
   RowsShape shape;
+  int64_t first_row;
   char* spill;  // the blocks' workspaces, if shared memory cannot hold one
-  int64_t workspace_bytes;
 };
 
+// Two blocks share a multiprocessor, so that one row's scan hides the barriers of another.
 template <class Job>
-__global__ void __launch_bounds__(kMostRowThreads, 1)
+__global__ void __launch_bounds__(kMostRowThreads, 2)
     rows_kernel(FD_PARAMS RowsLaunch<Job> launch) {
-  char* const memory =
-      launch.spill ? launch.spill + blockIdx.x * launch.workspace_bytes : dynamic_shared();
-  GpuRow row(Workspace(memory, launch.shape));
-  const int64_t step = gridDim.x / cluster_size();
-  for (int64_t item = blockIdx.x / cluster_size(); item < launch.shape.rows; item += step) {
-    launch.job.process(item, row);
-  }
+  GpuRow row(launch.shape, launch.spill);
+  launch.job.process(launch.first_row + cluster_idx(), row);
 }
 
-// FASTDEPLOY_SAMPLE_LAUNCH=THREADS,CLUSTER overrides the choice, for tuning. No result depends on
-// it.
-inline LaunchShape choose_rows_launch(const RowsShape& shape, const GpuLimits& limits) {
-  constexpr int kIdsPerThread = 32;  // a thread's loads in flight, in a 16-bit dtype
-  constexpr int kStaticSharedBytes = sizeof(KeyList) + 2048;
+struct RowThreads {
+  int threads, cluster;
+};
+
+// As many as one row can keep busy.
+inline RowThreads threads_for_row(int64_t width) {
+  constexpr int kIdsPerThread = 32;
   int threads = 2 * kWarpSize, cluster = 1;
-  while (threads < kMostRowThreads && threads * kIdsPerThread < shape.width) threads *= 2;
+  while (threads < kMostRowThreads && threads * kIdsPerThread < width) threads *= 2;
+  while (cluster < kLargestCluster && cluster * threads * kIdsPerThread < width) cluster *= 2;
+  return {threads, cluster};
+}
 
-  // Clusters spread a small batch over idle multiprocessors. Those of eight fit only half a card.
-  const auto is_worth = [&](int size) {
-    const int room = limits.multiprocessors / (size == kLargestCluster ? 2 : 1);
-    return shape.rows * size <= room && size / 2 * threads * kIdsPerThread < shape.width;
-  };
-  while (cluster < kLargestCluster && is_worth(2 * cluster)) cluster *= 2;
-
-  if (const char* setting = std::getenv("FASTDEPLOY_SAMPLE_LAUNCH")) {
-    const bool is_valid = std::sscanf(setting, "%d,%d", &threads, &cluster) == 2 &&
-                          count_bits(threads) == 1 && threads >= kWarpSize &&
-                          threads <= kMostRowThreads && count_bits(cluster) == 1 &&
-                          within(cluster, kLargestCluster + 1);
-    if (!is_valid) {
-      fail(ErrorKind::kValue,
-           "FASTDEPLOY_SAMPLE_LAUNCH must be two powers of two, from 32,1 to 512,8; got ", setting);
-    }
+// FASTDEPLOY_SAMPLE_LAUNCH=THREADS,CLUSTER, for tuning. No result depends on it.
+inline std::optional<RowThreads> threads_from_environment() {
+  const char* setting = std::getenv("FASTDEPLOY_SAMPLE_LAUNCH");
+  if (setting == nullptr) return {};
+  int threads, cluster;
+  const bool is_valid = std::sscanf(setting, "%d,%d", &threads, &cluster) == 2 &&
+                        count_bits(threads) == 1 && threads >= kWarpSize &&
+                        threads <= kMostRowThreads && count_bits(cluster) == 1 &&
+                        within(cluster, kLargestCluster + 1);
+  if (!is_valid) {
+    fail(ErrorKind::kValue,
+         "FASTDEPLOY_SAMPLE_LAUNCH must be two powers of two, from 32,1 to 512,8; got ", setting);
   }
-
-  // Spilled workspaces are bounded by the size of the card, and not of the batch.
-  const int64_t bytes = Workspace::bytes(shape);
-  if (bytes + kStaticSharedBytes > limits.shared_bytes) {
-    return {lesser<int64_t>(shape.rows, limits.multiprocessors), threads};
-  }
-  if (!limits.has_clusters) cluster = 1;
-  return {shape.rows * cluster, threads, static_cast<int>(bytes), cluster};
+  return RowThreads{threads, cluster};
 }
 
 template <class Job>
 void launch_rows(const Job& job, Gpu& gpu) {
+  const auto kernel = rows_kernel<Job>;
   const RowsShape shape = job.shape();
   if (shape.rows == 0) return;
-  const LaunchShape grid = choose_rows_launch(shape, gpu.limits());
+  const GpuLimits limits = gpu.limits();
+  const auto forced = threads_from_environment();
+  const auto [threads, cluster] = forced.value_or(threads_for_row(shape.width));
   const int64_t bytes = Workspace::bytes(shape);
-  char* const spill = grid.shared_bytes == 0 ? gpu.scratch<char>(grid.blocks * bytes) : nullptr;
-  launch(rows_kernel<Job>, grid, gpu, RowsLaunch<Job>{job, shape, spill, bytes});
+
+  if (bytes + kStaticRowBytes <= limits.shared_bytes) {
+    unlock_shared_memory(kernel, gpu);
+    const LaunchShape alone{shape.rows, threads, static_cast<int>(bytes)};
+    const LaunchShape grid =
+        forced && limits.has_clusters
+            ? LaunchShape{shape.rows * cluster, threads, alone.shared_bytes, cluster}
+            : spread_over_clusters(kernel, alone, cluster, gpu);
+    return launch(kernel, grid, gpu, RowsLaunch<Job>{job, shape});
+  }
+
+  // Workspaces spill to global memory, of which a huge batch takes a bounded amount by turns.
+  constexpr int64_t kSpillBytes = 32 << 20;
+  const int64_t turn =
+      lesser(shape.rows, greater<int64_t>(kSpillBytes / bytes, limits.multiprocessors));
+  char* const spill = gpu.scratch<char>(turn * bytes);
+  for (int64_t first = 0; first < shape.rows; first += turn) {
+    launch(kernel, {lesser(turn, shape.rows - first), threads}, gpu,
+           RowsLaunch<Job>{job, shape, first, spill});
+  }
 }
 
 }  // namespace fd

@@ -1,8 +1,7 @@
 // A block builds the table of patches.h for a row.
 #pragma once
 
-#include "cuda/reduce.cuh"
-#include "ops/sampling/patches.h"
+#include "ops/sampling/gpu_tiles.cuh"
 
 namespace fd {
 
@@ -15,6 +14,7 @@ __device__ __forceinline__ int number_patches(const PatchTable& table, int num_t
   const int run = ceil_div<int>(num_tiles, blockDim.x);
   const int begin = threadIdx.x * run, end = lesser(begin + run, num_tiles);
   int own = 0;
+#pragma unroll 1
   for (int tile = begin; tile < end; ++tile) own += count_bits(table.marks[tile]);
   const int through_own = warp_running_sum(own);
   if (lane_idx() == kWarpSize - 1) totals.of_warp[warp_idx()] = through_own;
@@ -23,6 +23,7 @@ __device__ __forceinline__ int number_patches(const PatchTable& table, int num_t
   const int of_warp = lane_idx() < num_warps() ? totals.of_warp[lane_idx()] : 0;
   const int through_warp = warp_running_sum(of_warp);
   int slot = from_lane(warp_idx(), through_warp - of_warp) + through_own - own;
+#pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
     table.starts[tile] = slot;
     slot += count_bits(table.marks[tile]);
@@ -50,14 +51,16 @@ __device__ __forceinline__ void add_biases(const PatchTable& table, const RowInp
   }
 }
 
-// Returns the number of patches. A barrier must follow before they are read.
-__device__ __forceinline__ int build_patches(const PatchTable& table, const RowInput& input) {
+// Returns the number of patches. It ends with a barrier.
+__device__ __noinline__ inline int build_patches() {
+  const PatchTable& table = the_row().space.table;
+  const RowInput& input = the_row().input;
   const Edits& edits = input.edits;
-  if (edits.num_ids() == 0) return 0;
   const int num_tiles = input.num_tiles(), origin = input.first_tile() * kTileSize;
   const auto for_each_id = [&](auto body) {
     const auto walk = [&](const AnyVector& ids, uint32_t seen, bool is_counted) {
-      for (int64_t i = threadIdx.x; i < ids.size; i += blockDim.x) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < ids.size; i += blockDim.x) {
         const int64_t id = ids.integer(i);
         if (input.holds(id)) body(static_cast<int>(id) - origin, seen, is_counted);
       }
@@ -69,6 +72,7 @@ __device__ __forceinline__ int build_patches(const PatchTable& table, const RowI
   };
 
   const int most = static_cast<int>(lesser(edits.num_ids(), input.values.size));
+#pragma unroll 1
   for (int slot = threadIdx.x; slot < most; slot += blockDim.x) table.patches[slot] = {};
   for (int tile = threadIdx.x; tile < num_tiles; tile += blockDim.x) table.marks[tile] = 0;
   __syncthreads();
@@ -85,6 +89,7 @@ __device__ __forceinline__ int build_patches(const PatchTable& table, const RowI
   });
   __syncthreads();
 
+#pragma unroll 1
   for (int slot = threadIdx.x; slot < count; slot += blockDim.x) {
     Patch& patch = table.patches[slot];
     const float stored = input.values.real(patch.id() - input.first_id);
@@ -95,9 +100,22 @@ __device__ __forceinline__ int build_patches(const PatchTable& table, const RowI
     add_biases(table, input);
     __syncthreads();
   }
+#pragma unroll 1
   for (int slot = threadIdx.x; slot < count; slot += blockDim.x)
     table.patches[slot].penalise(edits);
+  __syncthreads();
   return count;
+}
+
+// The scan may leave patched ids out of their tiles' peaks, and this puts them in. It is a barrier.
+__device__ __noinline__ inline void raise_peaks_to_patches(int num_patches) {
+  const GpuTiles& row = the_row();
+#pragma unroll 1
+  for (int slot = threadIdx.x; slot < num_patches; slot += blockDim.x) {
+    const Patch patch = row.space.table.patches[slot];
+    atomicMax(row.space.peaks + (patch.id() - row.origin) / kTileSize, level_of(patch.value));
+  }
+  __syncthreads();
 }
 
 }  // namespace fd

@@ -16,7 +16,7 @@ OutputSpecs infer(Args args) {
 
 void run(Call& call) {
   const auto& [logits, ids, num_logprobs, vocab_size] = call.args.first_of<4>();
-  num_logprobs.integer_in({0, kListSize});
+  num_logprobs.integer_in({0, kMostRanked});
   call.launch(LogprobsParams{.logits = read_logits(logits, vocab_size),
                              .ids = ids.vector<const int64_t>(logits.size(0)),
                              .logprob = call.output().vector<float>(),

@@ -51,25 +51,22 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size) {
     fail(ErrorKind::kValue, "bias_ids and bias_values must be given together");
   }
   constexpr Extent kListLength(0, 1 << 30);  // counts have 32 bits
-  SampleOptions options{.vocab_size = static_cast<int>(vocab_size),
-                        .temperature = read_real(temperature, rows, temperatures()),
-                        .top_p = read_real(top_p, rows, fractions()),
-                        .min_p = read_real(min_p, rows, fractions()),
-                        .repetition = read_real(repetition, rows, divisors()),
-                        .frequency = read_real(frequency, rows, offsets()),
-                        .presence = read_real(presence, rows, offsets()),
-                        .top_k = top_k.per_row_integer(rows),
-                        .seed = seed.per_row_integer(rows),
-                        .position = position.per_row_integer(rows),
-                        .rows_share_seed = !seed.is_tensor || seed.rank == 0,
-                        .prompt_ids = prompt_ids.any_matrix(kIntegers, rows, kListLength),
-                        .output_ids = output_ids.any_matrix(kIntegers, rows, kListLength),
-                        .bias_ids = bias_ids.any_matrix(kIntegers, rows, kListLength),
-                        .bias_values = bias_values.any_matrix(kNumbers, rows, bias_ids.size(1)),
-                        .bitmask = bitmask.matrix<const int32_t>(
-                            rows, {ceil_div<int64_t>(vocab_size, 32),
-                                   ceil_div(greater(vocab_size, logits.size(1)), 32)})};
-  if (!seed.given()) options.seed.scalar = call.random_seed();
+  SampleOptions options{
+      .vocab_size = static_cast<int>(vocab_size),
+      .reals = {read_real(temperature, rows, temperatures()), read_real(top_p, rows, fractions()),
+                read_real(min_p, rows, fractions()), read_real(repetition, rows, divisors()),
+                read_real(frequency, rows, offsets()), read_real(presence, rows, offsets())},
+      .integers = {top_k.per_row_integer(rows), seed.per_row_integer(rows),
+                   position.per_row_integer(rows)},
+      .rows_share_seed = !seed.is_tensor || seed.rank == 0,
+      .prompt_ids = prompt_ids.any_matrix(kIntegers, rows, kListLength),
+      .output_ids = output_ids.any_matrix(kIntegers, rows, kListLength),
+      .bias_ids = bias_ids.any_matrix(kIntegers, rows, kListLength),
+      .bias_values = bias_values.any_matrix(kNumbers, rows, bias_ids.size(1)),
+      .bitmask = bitmask.matrix<const int32_t>(
+          rows,
+          {ceil_div<int64_t>(vocab_size, 32), ceil_div(greater(vocab_size, logits.size(1)), 32)})};
+  if (!seed.given()) options.shared_seed() = call.random_seed();
   return options;
 }
 

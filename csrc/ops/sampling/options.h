@@ -20,32 +20,40 @@ FD_SHARED RealRange offsets() { return {-kLargestFloat, kLargestFloat, "finite"}
 
 struct SampleOptions {
   int vocab_size;
-  PerRow<float> temperature, top_p, min_p, repetition, frequency, presence;
-  PerRow<int64_t> top_k, seed, position;
+  PerRow<float> reals[6];       // temperature, top_p, min_p, and the three penalties
+  PerRow<int64_t> integers[3];  // top_k, seed, position
   bool rows_share_seed;
   AnyMatrix prompt_ids, output_ids, bias_ids, bias_values;
   Matrix<const int32_t> bitmask;
 
   int64_t num_edited_ids() const { return prompt_ids.cols + output_ids.cols + bias_ids.cols; }
 
-  // The options for a row's next token after `drafts`. Returns false if any is out of range.
-  FD_SHARED bool read(int64_t row, AnyVector drafts, DrawOptions& draw, Edits& edits) const {
-    const int64_t k = top_k[row], first_position = position[row];
-    draw = {temperature[row], top_p[row], min_p[row],
-            within(k, vocab_size) ? static_cast<int>(k) : 0,
-            Clocks{static_cast<uint64_t>(seed[row]),
-                   static_cast<uint64_t>(first_position) + drafts.size,
-                   rows_share_seed ? static_cast<uint32_t>(row) : 0}};
-    edits = {.bitmask = bitmask[row],
-             .bias_ids = bias_ids[row],
-             .bias_values = bias_values[row],
-             .repetition = repetition[row],
-             .frequency = frequency[row],
-             .presence = presence[row]};
+  FD_SHARED int64_t& shared_seed() { return integers[1].scalar; }
+  FD_SHARED int64_t shared_seed() const { return integers[1].scalar; }
+
+  // The options for a sequence's next token after `drafts`. Returns false if any is out of range.
+  template <class Row>
+  FD_TWIN bool read(const Row& row, int64_t sequence, AnyVector drafts, DrawOptions& draw,
+                    Edits& edits) const {
+    float own_reals[6];
+    int64_t own_integers[3];
+    row.look_up(reals, sequence, own_reals);
+    row.look_up(integers, sequence, own_integers);
+    const auto [temperature, top_p, min_p, repetition, frequency, presence] = own_reals;
+    const auto [k, seed, first_position] = own_integers;
+    draw = {temperature, top_p, min_p, within(k, vocab_size) ? static_cast<int>(k) : 0,
+            Clocks{static_cast<uint64_t>(seed), static_cast<uint64_t>(first_position) + drafts.size,
+                   rows_share_seed ? static_cast<uint32_t>(sequence) : 0}};
+    edits = {.bitmask = bitmask[sequence],
+             .bias_ids = bias_ids[sequence],
+             .bias_values = bias_values[sequence],
+             .repetition = repetition,
+             .frequency = frequency,
+             .presence = presence};
     // A history that no penalty uses is not read.
-    if (edits.repetition != 1) edits.prompt_ids = prompt_ids[row];
+    if (edits.repetition != 1) edits.prompt_ids = prompt_ids[sequence];
     if (edits.repetition != 1 || edits.frequency != 0 || edits.presence != 0) {
-      edits.output_ids = output_ids[row];
+      edits.output_ids = output_ids[sequence];
       edits.draft_ids = drafts;
     }
     return first_position >= 0 && temperatures().has(draw.temperature) &&

@@ -34,8 +34,8 @@ struct RejectionParams {
     int64_t id = -1;
     if (has_mass(best) && p >= 0) {
       const Key kth = has_top_k ? last_tie(kth_key(row, static_cast<int>(k), best)) : kNoKey;
-      const Track<ProbabilityWeights> track{
-          {value_of(best)}, {static_cast<uint64_t>(seed), 0, static_cast<uint32_t>(item)}};
+      const auto& track = row.keep(Track<ProbabilityWeights>{
+          {value_of(best)}, {static_cast<uint64_t>(seed), 0, static_cast<uint32_t>(item)}});
       id = id_of(race_within_top_p(row, track, best, greater(kth, kPositiveFloor), kLowestFloor,
                                    lesser(p, 1.0f), [](Key key) { return first_tie(key) + 1; }));
     }

@@ -9,10 +9,12 @@
 //   Mass weigh(floor, weights)  their mass
 //   Entrant race(floor, track)  the one among them with the highest score
 //   Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that many
-//   int collect(floor, end)     counts the keys in [floor, end), and lists them if they fit
+//   Census collect(range)       counts the keys in and above a range, and lists those that fit
 //   Key listed(rank)            the list's key of that rank, from 1
 //   void rank_list(emit)        calls emit(rank from 0, key) once for each key of the list
 //   void for_each(n, body)      calls body(i) once for each i below n
+//   void look_up(from, i, to)   sets to[j] = from[j][i] for an array of per-row options
+//   const T& keep(value)        the same value, moved out of a GPU's registers; one of each type
 //   bool leads()                true in the one thread that should store a result
 #pragma once
 
@@ -22,7 +24,21 @@
 
 namespace fd {
 
-inline constexpr int kListSize = 1024;
+// The most tokens that an op returns in order. The list also has room for a floor's surplus.
+inline constexpr int kMostRanked = 1024;
+inline constexpr int kListSize = 2 * kMostRanked;
+
+// The keys in [floor, end), of which the list takes one in `spacing`, a power of two.
+struct KeyRange {
+  Key floor, end;
+  int spacing = 1;
+};
+
+inline constexpr Key kNothingListed = ~Key{0};  // as the floor of a list
+
+struct Census {
+  int above, within;
+};
 
 // What steps 1 to 3 of sampling do to a row. Ids and the mask are global.
 struct Edits {
@@ -75,7 +91,7 @@ struct Track {
 
   // Lets `key` take the lead, if it can. `luck_bound` is its tile's, and spares most tokens a
   // clock.
-  FD_SHARED void enter(Key key, float luck_bound, Entrant& leader) const {
+  FD_TWIN void enter(Key key, float luck_bound, Entrant& leader) const {
     const float log_weight = weights.log_weight(value_of(key));
     if (log_weight < least_log_weight || log_weight + luck_bound < leader.score) return;
     const Entrant entrant{log_weight + clocks.luck(id_of(key)), key};
@@ -83,35 +99,56 @@ struct Track {
   }
 };
 
-// Leaves the list holding the keys near the k-th, and returns that one. A row of fewer tokens gives
-// the lowest floor. `best` is the row's best key.
+// The spacing at which the list has room for `count` keys.
+FD_SHARED int spacing_for(int count) { return 1 << bit_width(greater(count - 1, 0) / kListSize); }
+
+// Narrows a range, of which the list has an even sample, to the part that should hold the key of
+// that rank.
 template <class Row>
-FD_TWIN Key kth_key(Row& row, int k, Key best) {
-  Key floor = row.floor_from_peaks(k), end = best + 1;
-  int above = 0, between;
-  while ((between = row.collect(floor, end)) > kListSize) {
-    // A large k, or a mass of ties: halve the range of keys until the list can hold it.
-    while (between > kListSize) {
-      const Key middle = floor + (end - floor) / 2;
-      const int admitted = row.count(middle);
-      if (admitted >= k) {
-        between = admitted - above;
-        floor = middle;
-      } else {
-        between -= admitted - above;
-        above = admitted;
-        end = middle;
-      }
-    }
-  }
-  return above + between < k ? kLowestFloor : row.listed(k - above);
+FD_TWIN KeyRange narrow(Row& row, KeyRange range, int count, int rank) {
+  const int sampled = ceil_div(count, range.spacing), middle = rank / range.spacing;
+  const int margin = 2 + (3 << bit_width(middle) / 2);  // about three standard deviations
+  const int last = lesser(middle + margin, sampled);
+  // Later phases are quicker if the list reaches the best key, which a small rank allows.
+  const int first = rank > kMostRanked ? greater(middle - margin, 0) : 0;
+  if (last < sampled) range.floor = row.listed(last);
+  if (first > 0) range.end = row.listed(first);
+  range.spacing = spacing_for((last - first) * range.spacing * 5 / 4);
+  return range;
 }
 
-// Calls emit(rank from 0, key) for the row's first k tokens, k <= kListSize, and returns how many
+// Leaves the list holding the keys near the k-th, and returns that one. A row of fewer tokens gives
+// the lowest floor. `best` is the row's best key.
+//
+// One round is enough, but for a large k or a mass of ties. Then a sample of the keys suggests a
+// narrower range, and the next round's census says whether the k-th is in it.
+template <class Row>
+FD_TWIN Key kth_key(Row& row, int k, Key best) {
+  KeyRange known{row.floor_from_peaks(k), best + 1}, tried = known;
+  while (true) {
+    const auto [above, within] = row.collect(tried);
+    const int rank = k - above;
+    if (rank <= 0) {
+      tried = known = {tried.end, known.end};
+    } else if (rank > within) {
+      if (tried.floor == known.floor) return kLowestFloor;
+      tried = known = {known.floor, tried.floor};
+    } else if (tried.spacing == 1 && within <= kListSize) {
+      return row.listed(rank);
+    } else if (within > tried.spacing * kListSize || within < tried.spacing * (kListSize / 8)) {
+      tried.spacing = spacing_for(within);
+    } else {
+      known = tried;
+      tried = narrow(row, known, within, rank);
+    }
+  }
+}
+
+// Calls emit(rank from 0, key) for the row's first k tokens, k <= kMostRanked, and returns how many
 // there are.
 template <class Row, class Emit>
 FD_TWIN int emit_top(Row& row, int k, Key best, Emit emit) {
-  const int count = row.collect(kth_key(row, k, best), best + 1);
+  const int count = row.collect({kth_key(row, k, best), best + 1}).within;
   row.rank_list(emit);
   return count;
 }

@@ -11,8 +11,9 @@ template <class Row>
 FD_TWIN int64_t sample_row(Row& row, AnyVector logits, const SampleOptions& options,
                            int64_t sequence, AnyVector drafts) {
   RowInput input{logits};
-  DrawOptions draw_options;
-  if (!options.read(sequence, drafts, draw_options, input.edits)) return -1;
+  DrawOptions given;
+  if (!options.read(row, sequence, drafts, given, input.edits)) return -1;
+  const DrawOptions& draw_options = row.keep(given);
   const Key best = row.scan(input);
   if (!draw_options.weighs_row() && !row.continue_alone()) return -1;
   return draw(row, best, draw_options, [&](int k) { return kth_key(row, k, best); });
@@ -39,7 +40,7 @@ struct VerifyParams {
   AnyVector lengths;
   SampleOptions options;
   Vector<int64_t> starts;  // each sequence's first row of logits; scratch
-  Matrix<int64_t> ids;
+  Matrix<int64_t> ids;     // contiguous
   Vector<int32_t> counts;
 
   RowsShape shape() const {
@@ -53,13 +54,13 @@ struct VerifyParams {
 
   template <class Row>
   FD_TWIN void process(int64_t item, Row& row) const {
-    const int64_t sequence = item / ids.cols, step = item % ids.cols;
+    const int64_t sequence = item / ids.cols, step = item - sequence * ids.cols;
     const int64_t source = starts[sequence] + step;
     AnyVector earlier = drafts[sequence];
     earlier.size = step;
     const bool is_live = step < length(sequence) && source < logits.rows;
     const int64_t id = is_live ? sample_row(row, logits[source], options, sequence, earlier) : -1;
-    if (row.leads()) ids[sequence].set(step, id);
+    if (row.leads()) store(ids.data + item, id);
   }
 
   FD_SHARED bool accepts(int64_t sequence, int64_t step) const {

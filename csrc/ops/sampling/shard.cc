@@ -7,9 +7,10 @@ namespace {
 
 OutputSpecs infer(Args args) {
   const auto& [vocab_size, vocab_start, num_keys, top_keys, messages, num_ranks] = last_of<6>(args);
-  return {{DType::kInt64,
-           {args[0].size(0),
-            1 + (top_keys.given() ? kAnswerSize : lesser<int64_t>(num_keys.integer, kListSize))}}};
+  return {
+      {DType::kInt64,
+       {args[0].size(0),
+        1 + (top_keys.given() ? kAnswerSize : lesser<int64_t>(num_keys.integer, kMostRanked))}}};
 }
 
 void run(Call& call) {
@@ -20,7 +21,7 @@ void run(Call& call) {
   // The last shards of a padded head reach past the vocabulary.
   const int64_t start = lesser(vocab_start.integer_in(at_least(0)), vocab);
   logits.cols = lesser(logits.cols, vocab - start);
-  num_keys.integer_in({1, kListSize});
+  num_keys.integer_in({1, kMostRanked});
   call.launch(ShardParams{.logits = logits,
                           .options = read_options(call, logits.rows, vocab),
                           .vocab_start = static_cast<int>(start),

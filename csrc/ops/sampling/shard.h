@@ -50,6 +50,11 @@ struct ReplayedRow {
     return sum;
   }
 
+  template <class T>
+  FD_TWIN decltype(auto) keep(const T& value) const {
+    return shard.keep(value);
+  }
+
   // With a question pending, the best token wins, which ends `draw`.
   FD_TWIN Entrant race(Key floor, const Track<LogitWeights>& track) {
     const bool is_answered = ask([&] {
@@ -66,7 +71,8 @@ struct ReplayedRow {
     return winner;
   }
 
-  FD_TWIN Mass weigh(Key floor, LogitWeights weights) {
+  template <class Weights>
+  FD_TWIN Mass weigh(Key floor, Weights weights) {
     return ask([&] { tell(0, shard.weigh(floor, weights)); }) ? sum_heard(0) : 0;
   }
 
@@ -105,13 +111,14 @@ struct ShardParams {
   template <class Row>
   FD_TWIN void process(int64_t item, Row& row) const {
     RowInput input{logits[item], vocab_start};
-    DrawOptions draw_options;
-    const bool is_valid = options.read(item, {}, draw_options, input.edits);
+    DrawOptions given;
+    const bool is_valid = options.read(row, item, {}, given, input.edits);
+    const DrawOptions& draw_options = row.keep(given);
     const Key own_best = is_valid ? row.scan(input) : kNoKey;
     if (!row.continue_alone()) return;
     const Vector<int64_t> reply = out[item];
     if (top_keys.cols == 0) {
-      if (row.leads()) reply.set(0, options.seed.scalar);
+      if (row.leads()) reply.set(0, options.shared_seed());
       return list_first_keys(row, own_best, {reply.data + 1, reply.size - 1});
     }
 

@@ -16,7 +16,38 @@ inline constexpr int kLikelyBits = 12;
 
 FD_SHARED Key floor_at(float value) { return greater(last_tie(key_of(value, 0)), kLowestFloor); }
 
+// Sums masses, each rounded to the nearest integer, in two 32-bit halves: vector units convert and
+// add those quickly.
+template <class Real>
+struct ExactSum {
+  IntOf<Real> high{}, low{};
+
+  FD_SHARED void add(Real mass) {
+    const Real whole = mass * 0x1p-20f + kRounder;
+    high += rounded_part(whole);
+    low += rounded_part(mass - (whole - kRounder) * 0x1p20f + kRounder);
+  }
+
+  FD_SHARED Mass total() const {
+    return (add_lanes<int64_t>(high) << 20) + add_lanes<int64_t>(low);
+  }
+};
+
+template <class Real>
+struct RoughSum {
+  Real sum{};
+
+  FD_SHARED void add(Real mass) { sum += mass; }
+  FD_SHARED Mass total() const { return static_cast<Mass>(add_lanes<float>(sum)); }
+};
+
+// The terms that either sum has room for.
+inline constexpr int kSumCapacity = 512;
+
 struct LogitWeights {
+  template <class Real>
+  using Sum = ExactSum<Real>;
+
   float best, scale;
 
   FD_SHARED LogitWeights(float best, float temperature) : best(best) {
@@ -35,10 +66,20 @@ struct LogitWeights {
     return exact_exp2(log_weight(value), kMassBits);
   }
 
+  // A float's bits, as a fixed-point number, are nearly its logarithm.
+  template <class Real>
+  FD_SHARED Real rough_mass(Real value) const {
+    const Real exponent = greater(log_weight(value), Real{} - 64.0f) + (127.0f + kMassBits);
+    return bit_cast<Real>(to_integer(exponent * 0x1p23f));
+  }
+
   FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale); }
 };
 
 struct ProbabilityWeights {
+  template <class Real>
+  using Sum = ExactSum<Real>;
+
   float best;
 
   template <class Real>
@@ -51,23 +92,31 @@ struct ProbabilityWeights {
     return greater(value / best, Real{}) * static_cast<float>(Mass{1} << kMassBits);
   }
 
+  template <class Real>
+  FD_SHARED Real rough_mass(Real value) const {
+    return mass(value);
+  }
+
   FD_SHARED Key likely_floor() const { return floor_at(best / (1 << kLikelyBits)); }
 };
 
-// Sums masses, each rounded to the nearest integer, in two 32-bit halves: vector units convert and
-// add those quickly. It has room for kCapacity terms.
-template <class Real>
-struct MassSum {
-  static constexpr int kCapacity = 512;
-  IntOf<Real> high{}, low{};
+// The same weights at a quarter of the cost, for an estimate. Their sums depend on the order.
+template <class Weights>
+struct Rough {
+  template <class Real>
+  using Sum = RoughSum<Real>;
 
-  FD_SHARED void add(Real mass) {
-    const Real whole = mass * 0x1p-20f + kRounder;
-    high += rounded_part(whole);
-    low += rounded_part(mass - (whole - kRounder) * 0x1p20f + kRounder);
+  // No mass is too large by more than this factor, (1 + f) / 2^f at its worst, and none too small.
+  static constexpr float kMostFactor = 1.07f;
+  // Besides that, rounding moves a sum by less than this part of the row's.
+  static constexpr float kMostRounding = 1e-4f;
+
+  Weights exact;
+
+  template <class Real>
+  FD_SHARED Real mass(Real value) const {
+    return exact.rough_mass(value);
   }
 };
-
-FD_SHARED Mass join_halves(int32_t high, int32_t low) { return (int64_t{high} << 20) + low; }
 
 }  // namespace fd

@@ -35,7 +35,7 @@ __device__ __forceinline__ void improve(Match& best, const Search& search,
 }
 
 __global__ void __launch_bounds__(kThreads) search_kernel(FD_PARAMS NgramLaunch params) {
-  const int64_t row = blockIdx.x / cluster_size();
+  const int64_t row = cluster_idx();
   const Search search = params.search(row);
   Match best{};
   if (search.longest > 0) {
@@ -88,16 +88,13 @@ __global__ void __launch_bounds__(kThreads) commit_kernel(FD_PARAMS NgramLaunch 
 
 void run_cuda(const NgramParams& params, Gpu& gpu) {
   // Split a row only while its buffers are long and the card has idle multiprocessors.
-  constexpr int64_t kIdsWorthABlock = 4096, kLargestCluster = 8;
+  constexpr int64_t kIdsWorthABlock = 4096;
   const int64_t batch = params.this_time.size, ids = params.input_ids.cols + params.pre_ids.cols;
-  const GpuLimits limits = gpu.limits();
   int cluster = 1;
-  while (limits.has_clusters && cluster < kLargestCluster && cluster * kIdsWorthABlock < ids &&
-         cluster * batch < limits.multiprocessors) {
-    cluster *= 2;
-  }
+  while (cluster < kLargestCluster && cluster * kIdsWorthABlock < ids) cluster *= 2;
   const NgramLaunch with_scratch{params, gpu.scratch<Match>(batch)};
-  launch(search_kernel, {batch * cluster, kThreads, 0, cluster}, gpu, with_scratch);
+  launch(search_kernel, spread_over_clusters(search_kernel, {batch, kThreads}, cluster, gpu), gpu,
+         with_scratch);
   launch(commit_kernel, {1, kThreads}, gpu, with_scratch);
 }
 

@@ -11,7 +11,9 @@
 #define __host__
 #define __forceinline__ inline
 #define __noinline__
-#define __launch_bounds__(...)
+// A kernel is known only by its address, so its code starts with a NOP for each warp it may have.
+#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) / 32)))
+#define CUDART_VERSION 13000
 
 inline const emulator::Index &threadIdx = emulator::thread_idx, &blockIdx = emulator::block_idx,
                              &blockDim = emulator::block_dim, &gridDim = emulator::grid_dim;
@@ -71,7 +73,14 @@ enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-using cudaStream_t = struct Stream*;
+enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeHost, cudaMemoryTypeDevice };
+enum { cudaEnableDefault };
+using cudaStream_t = const emulator::Stream*;
+
+struct cudaPointerAttributes {
+  cudaMemoryType type;
+  const void* devicePointer;
+};
 
 struct dim3 {
   unsigned x, y, z;
@@ -100,36 +109,25 @@ struct cudaLaunchConfig_t {
 namespace emulator {
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t allow_dynamic_shared(const void* kernel, int bytes);
+cudaError_t count_clusters(int* count, const void* kernel, const cudaLaunchConfig_t& config);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> body);
 }  // namespace emulator
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaSetDevice(int ordinal);
+cudaError_t cudaGetDevice(int* ordinal);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address);
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status);
+cudaError_t cudaStreamSynchronize(cudaStream_t);
 
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-
-inline cudaError_t cudaGetDevice(int* ordinal) {
-  *ordinal = 0;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const emulator::Settings& settings = emulator::settings;
-  *value = attribute == cudaDevAttrMultiProcessorCount ? settings.multiprocessors
-                                                       : settings.shared_bytes;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status =
-      emulator::settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
-  ++emulator::counts.syncs;
-  return cudaSuccess;
+template <class Params>
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, void (*kernel)(Params),
+                                           const cudaLaunchConfig_t* config) {
+  return emulator::count_clusters(count, reinterpret_cast<const void*>(kernel), *config);
 }
 
 template <class Params>
