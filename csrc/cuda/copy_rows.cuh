@@ -7,7 +7,7 @@
 namespace fd {
 
 // A warp copies one segment of a row, so a few wide rows still spread over the card.
-inline constexpr int kLoadsInFlight = 4;
+inline constexpr int kCopyThreads = 128, kLoadsInFlight = 4;
 inline constexpr int64_t kSegmentBytes = kWarpSize * kLoadsInFlight * sizeof(uint4);
 
 __device__ __forceinline__ void copy_segment(const RowCopy& copy, int64_t begin, int64_t end) {
@@ -31,28 +31,27 @@ __device__ __forceinline__ void copy_segment(const RowCopy& copy, int64_t begin,
     begin += count * sizeof(uint4);
   }
   const int shift = copy.to.dtype == DType::kFloat32 ? 2 : 1;
+#pragma unroll 1
   for (int64_t col = (begin >> shift) + lane_idx(); col < end >> shift; col += kWarpSize) {
     copy.copy_element(col);
   }
 }
 
+// Ten blocks to a multiprocessor keep 80 KB of loads in flight there.
 template <class Params>
-__global__ void copy_rows_kernel(FD_PARAMS Params params) {
-  const int64_t row_bytes = params.row_bytes();
-  const int64_t segments = ceil_div(row_bytes, kSegmentBytes);
-  const int64_t items = params.num_copies() * segments;
-  for (int64_t item = grid_thread() / kWarpSize; item < items; item += grid_threads() / kWarpSize) {
-    const RowCopy copy = params.copy(item / segments);
-    const int64_t begin = item % segments * kSegmentBytes;
-    if (copy.to.data) copy_segment(copy, begin, lesser(begin + kSegmentBytes, row_bytes));
-  }
+__global__ void __launch_bounds__(kCopyThreads, 10) copy_rows_kernel(FD_PARAMS Params params) {
+  const int64_t row_bytes = params.row_bytes(), segments = ceil_div(row_bytes, kSegmentBytes);
+  const int64_t item = grid_thread() / kWarpSize, row = item / segments;
+  if (row >= params.num_copies()) return;
+  const RowCopy copy = params.copy(row);
+  const int64_t begin = (item - row * segments) * kSegmentBytes;
+  if (copy.to.data) copy_segment(copy, begin, lesser(begin + kSegmentBytes, row_bytes));
 }
 
 template <class Params>
 void copy_rows(const Params& params, const Gpu& gpu) {
-  constexpr int kWarps = 4;
   const int64_t items = params.num_copies() * ceil_div(params.row_bytes(), kSegmentBytes);
-  launch(copy_rows_kernel<Params>, {blocks_for(items, kWarps, gpu), kWarps * kWarpSize}, gpu,
+  launch(copy_rows_kernel<Params>, {ceil_div(items, kCopyThreads / kWarpSize), kCopyThreads}, gpu,
          params);
 }
 

@@ -19,10 +19,12 @@ struct RebuildIndex {
   // The prompt tokens before the last, which get no output row.
   FD_SHARED int64_t skipped(int64_t sequence) const { return greater(encoder[sequence], 1) - 1; }
 
+  // With no branch, so that on a GPU the four loads wait side by side.
   FD_SHARED int64_t first_kept(int64_t sequence) const {
-    if (this_time[sequence] == 0 || (encoder[sequence] == 0 && decoder[sequence] == 0))
-      return kIdle;
-    return cu_seqlens[sequence] + skipped(sequence);
+    const int64_t first = cu_seqlens[sequence] + skipped(sequence);
+    const bool is_idle =
+        (this_time[sequence] == 0) | ((encoder[sequence] | decoder[sequence]) == 0);
+    return is_idle ? kIdle : first;
   }
 
   FD_SHARED int64_t source(int64_t row) const {
@@ -35,7 +37,8 @@ struct RebuildIndex {
 
   // The row before the kept one, for a prefill that has one.
   FD_SHARED int64_t first_token_source(int64_t sequence) const {
-    return encoder[sequence] > 1 && this_time[sequence] != 0 ? first_kept(sequence) - 1 : kIdle;
+    const int64_t first = first_kept(sequence);
+    return (first != kIdle) & (encoder[sequence] > 1) ? first - 1 : kIdle;
   }
 };
 
