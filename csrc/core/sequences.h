@@ -41,6 +41,11 @@ struct Sequences {
   }
 
   FD_SHARED Span span_of(int64_t row) const {
+    // In a step of decoding each sequence has one row, which spares the search its chain of loads.
+    if (row < slots.size) {
+      const Span guess = span(row + 1);
+      if (guess.is_live() && guess.begin == row) return guess;
+    }
     int64_t low = 0, high = num_spans();
     while (high - low > 1) {
       const int64_t middle = (low + high) / 2;

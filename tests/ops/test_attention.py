@@ -4,7 +4,7 @@ import numpy as np
 
 from fastdeploy.ops.gpu import cached_attention
 from tests.ops.sequence_ops import SLOTS, SequenceOpTests, sequences
-from tests.parity import OpTest, f32, i32, on_backends
+from tests.parity import FLOATS, OpTest, f32, i32, on_backends
 
 
 class CachedAttentionTest(SequenceOpTests, OpTest):
@@ -68,11 +68,31 @@ class CachedAttentionTest(SequenceOpTests, OpTest):
 
     @on_backends("emulator")
     def test_decode_stores_only_the_new_token(self):
-        arguments = self.make(1) | sequences([1], [0], [100])
+        arguments = self.make(1, capacity=128) | sequences([1], [0], [100])
         with self.backend.emulator.counting() as counts:
             self.run_op(arguments)
         self.assertEqual(counts["syncs"], 0)
         self.assertEqual(counts["stored_bytes"], sum(arguments[name].nbytes for name in "qkv"))
+
+    @on_backends()
+    def test_long_contexts_give_the_same_bits_alone_and_in_a_batch(self):
+        """A GPU splits a token's keys over blocks in a small batch, and not in a large one."""
+        for heads, head_size, past in [(1, 8, 4500), (3, 128, 300), (11, 136, 129)]:
+            sizes = dict(heads=heads, head_size=head_size, capacity=past + 1)
+            arguments = self.make(540, **sizes) | sequences([1, 2, 537], [1, 0, -1], [past, 127, 0])
+            alone = self.rows(arguments, [0]) | sequences([1], [1], [past])
+            self.assert_same(self.check_op(alone), self.check_op(arguments)[:1])
+
+    @on_backends("emulator-hopper")
+    def test_one_token_fills_an_h100_and_reads_its_keys_once(self):
+        sizes = dict(heads=32, kv_heads=8, head_size=128, capacity=1)
+        arguments = self.make(1, FLOATS[2], **sizes) | sequences([1], [0], [4095])
+        arguments |= {name: np.zeros((1, 8, 4096, 128), FLOATS[2]) for name in self.states}
+        with self.backend.emulator.counting() as counts:
+            self.run_op(arguments)
+        self.assertGreaterEqual(counts["blocks"], 132)
+        # The rest is the merge, in which every column's thread reads its head's peaks and totals.
+        self.assertLessEqual(counts["loaded_bytes"] / (2 * arguments["key_cache"].nbytes), 1.2)
 
     @on_backends()
     def test_bad_arguments(self):

@@ -1,139 +1,149 @@
-// One launch appends, and a second attends with a block for each token and query head. In it, teams
-// of 8 lanes take the keys in turn, each with a running softmax, and merge at the end.
+// A token's keys fall into shares that depend only on their positions. In a large batch one block
+// does all of them. A small batch would leave the card idle, so each share gets a block, and a
+// second launch merges them. Both add the same numbers in the same order, and give the same bits.
 #include "core/row_copy.h"
-#include "cuda/math.cuh"
-#include "cuda/quad.cuh"
-#include "cuda/reduce.cuh"
-#include "ops/attention/attention.h"
+#include "ops/attention/attender.cuh"
 
 namespace fd {
 namespace {
 
-constexpr int kThreads = 128, kTeamLanes = 8, kTeams = kThreads / kTeamLanes;
-constexpr int kTeamCols = kTeamLanes * kQuad;
+struct AttentionLaunch : AttentionParams {
+  int team_lanes;
+  unsigned groups;  // of query heads, for each head of keys
+  unsigned splits;  // blocks for each group: 1, or as many as there can be shares
+  float* partials;  // for each token, query head and split: the peak, the total and the sums
 
-// A block for each token, and a warp for each head in turn.
-__global__ void __launch_bounds__(kThreads) append_kernel(FD_PARAMS AttentionParams params) {
-  const int64_t token = blockIdx.x;
-  const Span span = params.sequences.span_of(token);
-  if (!span.is_live()) return;
-  const int64_t position = span.position_of(token);
-  for (int64_t head = warp_idx(); head < params.kv_heads(); head += num_warps()) {
-    const RowCopy key{params.k[token][head], params.key_cache[span.slot][head][position]};
-    const RowCopy value{params.v[token][head], params.value_cache[span.slot][head][position]};
-    for (int col = lane_idx(); col < params.head_size(); col += kWarpSize) {
-      key.copy_element(col);
-      value.copy_element(col);
-    }
-  }
-}
-
-// Each team's softmax. Its weights are relative to `peak`, the greatest score that it met.
-template <int kQuads>
-struct Partials {
-  Quad<float> sum[kTeams][kQuads * kTeamLanes];
-  float peak[kTeams], total[kTeams];
-
-  __device__ __forceinline__ float merged(int col) const {
-    float top = kLowestScore, numerator = 0, denominator = 0;
-    for (int team = 0; team < kTeams; ++team) top = fmaxf(top, peak[team]);
-    for (int team = 0; team < kTeams; ++team) {
-      const float keep = fast_exp(peak[team] - top);
-      numerator = fmaf(keep, sum[team][col / kQuad][col % kQuad], numerator);
-      denominator = fmaf(keep, total[team], denominator);
-    }
-    return numerator / denominator;
+  __device__ __forceinline__ float* partial(int64_t token, int head, int share) const {
+    return partials + ((token * query_heads() + head) * splits + share) * (head_size() + 2);
   }
 };
 
-template <class T, int kQuads, bool kWhole>
-__global__ void __launch_bounds__(kThreads) attend_kernel(FD_PARAMS AttentionParams params) {
-  const unsigned heads = params.query_heads();
-  const unsigned token = blockIdx.x / heads, head = blockIdx.x % heads;
-  const Span span = params.sequences.span_of(token);
-  const Vector<T> out = params.out[token][head].as<T>();
-  if (!span.is_live()) {
-    for (int col = threadIdx.x; col < out.size; col += kThreads) out.set(col, T{});
-    return;
-  }
-  const unsigned kv_head = head / (heads / static_cast<unsigned>(params.kv_heads()));
-  const Matrix<T> keys = params.key_cache[span.slot][kv_head].as<T>();
-  const Matrix<T> values = params.value_cache[span.slot][kv_head].as<T>();
-  const int64_t length = span.position_of(token) + 1;
-  const int team = threadIdx.x / kTeamLanes, member = threadIdx.x % kTeamLanes;
-  const auto col_of = [&](int part) { return part * kTeamCols + member * kQuad; };
+FD_SHARED int count_shares(int64_t keys) {
+  return static_cast<int>(lesser<int64_t>(ceil_div(keys, kSegment), kShares));
+}
 
-  Quad<T> query[kQuads];
-#pragma unroll
-  for (int part = 0; part < kQuads; ++part) {
-    query[part] = load_quad<false>(params.q[token][head].as<T>(), col_of(part));
-  }
-  Quad<float> sum[kQuads] = {};
-  float peak = kLowestScore, total = 0;
-  // Every team makes every round, since a shuffle needs the whole warp.
-  for (int64_t position = team; position - team < length; position += kTeams) {
-    Quad<T> key[kQuads] = {}, value[kQuads] = {};
-    if (position < length) {
-#pragma unroll
-      for (int part = 0; part < kQuads; ++part) {
-        key[part] = load_quad<kWhole>(keys[position], col_of(part));
-        value[part] = load_quad<kWhole>(values[position], col_of(part));
-      }
-    }
-    float product = 0;
-#pragma unroll
-    for (int part = 0; part < kQuads; ++part) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) product = fmaf(query[part][i], key[part][i], product);
-    }
-    product = warp_reduce(product, Sum{}, kTeamLanes);
-    const float score = position < length ? product * params.scale : -kInfinity;
-
-    const float old_peak = peak;
-    peak = fmaxf(peak, score);
-    const float keep = fast_exp(old_peak - peak), weight = fast_exp(score - peak);
-    total = fmaf(total, keep, weight);
-#pragma unroll
-    for (int part = 0; part < kQuads; ++part) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        sum[part].values[i] = fmaf(sum[part][i], keep, weight * value[part][i]);
-      }
-    }
-  }
-
-  auto& partials = shared<Partials<kQuads>>();
-#pragma unroll
-  for (int part = 0; part < kQuads; ++part) partials.sum[team][col_of(part) / kQuad] = sum[part];
-  if (member == 0) {
-    partials.peak[team] = peak;
-    partials.total[team] = total;
-  }
-  __syncthreads();
-  for (int col = threadIdx.x; col < out.size; col += kThreads) {
-    out.set(col, from_float<T>(partials.merged(col)));
+__device__ __forceinline__ void append(const AttentionParams& params, const Span& span,
+                                       int64_t token, int head) {
+  const int64_t position = span.position_of(token);
+  const RowCopy key{params.k[token][head], params.key_cache[span.slot][head][position]};
+  const RowCopy value{params.v[token][head], params.value_cache[span.slot][head][position]};
+#pragma unroll 1
+  for (int col = threadIdx.x; col < params.head_size(); col += kThreads) {
+    key.copy_element(col);
+    value.copy_element(col);
   }
 }
 
-template <class T>
-auto choose_kernel(const AttentionParams& params) {
-  constexpr int kMostQuads = AttentionParams::kMostHeadSize / kTeamCols;
-  if (!has_whole_quads(params.key_cache) || !has_whole_quads(params.value_cache)) {
-    return attend_kernel<T, kMostQuads, false>;
+template <class T, int kHeads, bool kWhole>
+__global__ void __launch_bounds__(kThreads, kHeads == 1 ? 3 : 2)
+    attend_kernel(FD_PARAMS AttentionLaunch params) {
+  using Block = Attender<T, kHeads, kWhole>;
+  const unsigned kv_heads = params.kv_heads(),
+                 heads_per_kv = unsigned(params.query_heads()) / kv_heads;
+  const int split = blockIdx.x % params.splits;
+  const unsigned work = blockIdx.x / params.splits;
+  const unsigned group = work % params.groups, kv_head = work / params.groups % kv_heads;
+  const unsigned token = work / params.groups / kv_heads;
+  const int first_head = kv_head * heads_per_kv + group * kHeads;
+  const int heads = lesser<int>(heads_per_kv - group * kHeads, kHeads);
+
+  const Span span = params.sequences.span_of(token);
+  const int64_t length = span.is_live() ? span.position_of(token) + 1 : 0;
+  const bool is_split = params.splits > 1;
+  if (is_split && split >= count_shares(length)) return;
+
+  typename Block::Merged result;
+  if (span.is_live()) {
+    const Block block(params, span, kv_head, params.team_lanes);
+    block.load_queries(token, first_head, heads);
+    const int end = is_split ? split + 1 : count_shares(length);
+#pragma unroll 1
+    for (int share = split; share < end; ++share)
+      result.merge(block.attend_to_share(share, length));
+    if (split == 0 && group == 0) append(params, span, token, kv_head);
   }
-  if (params.head_size() <= 2 * kTeamCols) return attend_kernel<T, 2, true>;
-  if (params.head_size() <= 4 * kTeamCols) return attend_kernel<T, 4, true>;
-  return attend_kernel<T, kMostQuads, true>;
+
+  const int head = first_head + threadIdx.x / Block::kMergers,
+            first_col = threadIdx.x % Block::kMergers;
+  if (head >= first_head + heads) return;
+  float* const partial = is_split ? params.partial(token, head, split) : nullptr;
+  if (is_split && first_col < 2)
+    store(partial + first_col, first_col == 0 ? result.peak : result.total);
+#pragma unroll
+  for (int i = 0; i * Block::kMergers < params.kMostHeadSize; ++i) {
+    const int col = first_col + i * Block::kMergers;
+    if (col >= params.head_size()) break;
+    if (is_split) {
+      store(partial + 2 + col, result.sums[i]);
+    } else {
+      const float value = span.is_live() ? result.sums[i] / result.total : 0;
+      params.out[token][head].as<T>().set(col, from_float<T>(value));
+    }
+  }
+}
+
+// A block for each token and query head, and a thread for each column.
+__global__ void __launch_bounds__(AttentionParams::kMostHeadSize)
+    merge_kernel(FD_PARAMS AttentionLaunch params) {
+  constexpr int kSharesInFlight = 16;
+  const unsigned heads = params.query_heads(), token = blockIdx.x / heads,
+                 head = blockIdx.x % heads;
+  const int col = threadIdx.x;
+  if (col >= params.head_size()) return;
+  const Span span = params.sequences.span_of(token);
+  const int shares = span.is_live() ? count_shares(span.position_of(token) + 1) : 0;
+  Softmax<1> result;
+  for (int first = 0; first < shares; first += kSharesInFlight) {
+    Softmax<1> loaded[kSharesInFlight];
+#pragma unroll
+    for (int i = 0; i < kSharesInFlight; ++i) {
+      const float* partial = params.partial(token, head, lesser(first + i, shares - 1));
+      loaded[i] = {load(partial), load(partial + 1), {load(partial + 2 + col)}};
+    }
+#pragma unroll
+    for (int i = 0; i < kSharesInFlight; ++i) {
+      if (first + i < shares) result.merge(loaded[i]);
+    }
+  }
+  params.out[token][head].set_real(col, shares > 0 ? result.sums[0] / result.total : 0);
+}
+
+struct Kernel {
+  void (*function)(AttentionLaunch);
+  int heads;
+};
+
+template <class T>
+Kernel choose_kernel(const AttentionParams& params) {
+  const bool is_whole = has_whole_quads(params.key_cache) && has_whole_quads(params.value_cache) &&
+                        has_whole_quads(params.k) && has_whole_quads(params.v);
+  if (!is_whole) return {attend_kernel<T, 1, false>, 1};
+  if (params.heads_per_kv() == 1) return {attend_kernel<T, 1, true>, 1};
+  if (params.heads_per_kv() <= 4) return {attend_kernel<T, 4, true>, 4};
+  return {attend_kernel<T, 8, true>, 8};
 }
 
 }  // namespace
 
 void run_cuda(const AttentionParams& params, Gpu& gpu) {
-  const int64_t blocks = params.tokens() * params.query_heads();
-  launch(append_kernel, {params.tokens(), kThreads}, gpu, params);
-  with_float_type(params.q.dtype, [&]<class T>(T) {
-    launch(choose_kernel<T>(params), {blocks, kThreads}, gpu, params);
-  });
+  constexpr int kBlocksThatFillAMultiprocessor = 4;
+  const Kernel kernel =
+      with_float_type(params.q.dtype, [&]<class T>(T) { return choose_kernel<T>(params); });
+  AttentionLaunch plan{params, kFewestLanes, 0, 1};
+  while (plan.team_lanes * kLaneCols < params.head_size()) plan.team_lanes *= 2;
+  plan.groups = ceil_div(params.heads_per_kv(), kernel.heads);
+
+  const int64_t blocks = params.tokens() * params.kv_heads() * plan.groups;
+  const int64_t outputs = params.tokens() * params.query_heads();
+  if (blocks < kBlocksThatFillAMultiprocessor * gpu.limits().multiprocessors) {
+    plan.splits = greater(count_shares(params.sequences.capacity), 1);
+  }
+  if (plan.splits > 1)
+    plan.partials = gpu.scratch<float>(outputs * plan.splits * (params.head_size() + 2));
+  launch(kernel.function, {blocks * plan.splits, kThreads}, gpu, plan);
+  if (plan.splits > 1) {
+    launch(merge_kernel, {outputs, ceil_div(params.head_size(), kWarpSize) * kWarpSize}, gpu, plan);
+  }
 }
 
 }  // namespace fd

@@ -1,0 +1,223 @@
+// A block attends for one token, with query heads that share a head of keys and values, so that
+// those are read once. Teams of lanes take the keys in turn, each with a running softmax.
+#pragma once
+
+#include "cuda/math.cuh"
+#include "cuda/quad.cuh"
+#include "cuda/reduce.cuh"
+#include "ops/attention/attention.h"
+
+namespace fd {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kSegment = 128, kShares = 32;  // segments of keys are dealt out to shares in turn
+constexpr int kKeysInFlight = 4;             // for each team
+constexpr int kQuads = 2, kLaneCols = kQuads * kQuad;  // a lane's part of a head
+constexpr int kFewestLanes = 8, kMostTeams = kThreads / kFewestLanes;
+
+// Some columns of a weighted sum of values. Weights are relative to `peak`, the greatest score.
+template <int kCols>
+struct Softmax {
+  float peak = kLowestScore, total = 0;
+  float sums[kCols] = {};
+
+  // Takes `higher` as the peak, if it is.
+  __device__ __forceinline__ void raise(float higher) {
+    higher = fmaxf(peak, higher);
+    const float keep = fast_exp(peak - higher);
+    peak = higher;
+    total *= keep;
+#pragma unroll
+    for (float& sum : sums) sum *= keep;
+  }
+
+  // Adds keys whose peak is not above this one.
+  template <class SumAt>
+  __device__ __forceinline__ void add(float their_peak, float their_total, SumAt sum_at) {
+    const float weight = fast_exp(their_peak - peak);
+    total = fmaf(weight, their_total, total);
+#pragma unroll
+    for (int i = 0; i < kCols; ++i) sums[i] = fmaf(weight, sum_at(i), sums[i]);
+  }
+
+  __device__ __forceinline__ void merge(const Softmax& other) {
+    raise(other.peak);
+    add(other.peak, other.total, [&](int i) { return other.sums[i]; });
+  }
+};
+
+// A head's keys or values. This call's own come from its arguments, so no block waits for the one
+// that appends them.
+template <class T>
+struct History {
+  Matrix<T> cached, fresh;
+  int64_t past;
+
+  __device__ __forceinline__ History(const AnyArray<4>& cache, const AnyArray<3>& given,
+                                     const Span& span, int head)
+      : cached(cache[span.slot][head].as<T>()),
+        fresh{given[span.begin][head].as<T>().data, span.size(), given.sizes[2], given.strides[0],
+              given.strides[2]},
+        past(span.past) {}
+
+  __device__ __forceinline__ Vector<T> operator[](int64_t position) const {
+    return position < past ? cached[position] : fresh[position - past];
+  }
+};
+
+// One block's work. It has room for kHeads query heads.
+template <class T, int kHeads, bool kWhole>
+class Attender {
+ public:
+  // In merging, a thread has one head, and every kMergers-th column of it.
+  static constexpr int kMergers = kThreads / kHeads;
+  using Merged = Softmax<AttentionParams::kMostHeadSize / kMergers>;
+
+  __device__ __forceinline__ Attender(const AttentionParams& params, const Span& span, int kv_head,
+                                      int team_lanes)
+      : params_(params),
+        team_lanes_(team_lanes),
+        keys_(params.key_cache, params.k, span, kv_head),
+        values_(params.value_cache, params.v, span, kv_head) {}
+
+  // The rest of the room is zeros. It ends with a barrier.
+  __device__ __forceinline__ void load_queries(int64_t token, int first_head, int heads) const {
+    const int head = threadIdx.x / kMergers;
+#pragma unroll 4
+    for (int col = threadIdx.x % kMergers; col < team_cols(); col += kMergers) {
+      const bool is_given = head < heads && col < params_.head_size();
+      memory().queries[head][col / kQuad].values[col % kQuad] =
+          is_given ? to_float(params_.q[token][first_head + head].template as<T>()[col]) : 0;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Merged attend_to_share(int share, int64_t length) const {
+    Softmax<kLaneCols> own[kHeads];
+    for (int64_t begin = share * kSegment; begin < length; begin += kShares * kSegment) {
+      const int64_t end = lesser(begin + kSegment, length);
+      // Every team makes every round, since a shuffle needs the whole warp.
+#pragma unroll 1
+      for (int64_t first = begin; first < end; first += kKeysInFlight * num_teams()) {
+        attend_to_keys(first + team_idx(), end, own);
+      }
+    }
+    return merge_teams(own);
+  }
+
+ private:
+  struct Memory {
+    Quad<float> queries[kHeads][AttentionParams::kMostHeadSize / kQuad];
+    Quad<float> sums[kHeads][kThreads * kQuads];  // team after team
+    float peaks[kHeads][kMostTeams], totals[kHeads][kMostTeams];
+  };
+
+  __device__ __forceinline__ static Memory& memory() { return shared<Memory>(); }
+  __device__ __forceinline__ int team_cols() const { return team_lanes_ * kLaneCols; }
+  __device__ __forceinline__ int num_teams() const { return kThreads >> team_shift(); }
+  __device__ __forceinline__ int team_idx() const { return threadIdx.x >> team_shift(); }
+  __device__ __forceinline__ int team_shift() const { return lowest_bit(team_lanes_); }
+
+  __device__ __forceinline__ int quad_idx(int part) const {
+    return part * team_lanes_ + (threadIdx.x & (team_lanes_ - 1));
+  }
+
+  __device__ __forceinline__ void attend_to_keys(int64_t first, int64_t end,
+                                                 Softmax<kLaneCols> (&own)[kHeads]) const {
+    Quad<T> keys[kKeysInFlight][kQuads], values[kKeysInFlight][kQuads];
+#pragma unroll
+    for (int i = 0; i < kKeysInFlight; ++i) {
+      const int64_t position = first + i * num_teams();
+      Vector<T> key = keys_[position], value = values_[position];
+      if (position >= end) key.size = value.size = 0;
+#pragma unroll
+      for (int part = 0; part < kQuads; ++part) {
+        keys[i][part] = load_quad<kWhole>(key, quad_idx(part) * kQuad);
+        values[i][part] = load_quad<kWhole>(value, quad_idx(part) * kQuad);
+      }
+    }
+    float scores[kHeads][kKeysInFlight] = {};
+    multiply(keys, scores);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+      float highest = kLowestScore;
+#pragma unroll
+      for (int i = 0; i < kKeysInFlight; ++i) {
+        float& score = scores[head][i];
+        score = first + i * num_teams() < end ? score * params_.scale : -kInfinity;
+        highest = fmaxf(highest, score);
+      }
+      own[head].raise(highest);
+#pragma unroll
+      for (int i = 0; i < kKeysInFlight; ++i) {
+        own[head].add(scores[head][i], 1,
+                      [&](int col) { return values[i][col / kQuad][col % kQuad]; });
+      }
+    }
+  }
+
+  // Each query's product with each of the team's keys.
+  __device__ __forceinline__ void multiply(const Quad<T> (&keys)[kKeysInFlight][kQuads],
+                                           float (&products)[kHeads][kKeysInFlight]) const {
+    const auto for_each_product = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kHeads * kKeysInFlight; ++i) {
+        body(products[i / kKeysInFlight][i % kKeysInFlight], i / kKeysInFlight, i % kKeysInFlight);
+      }
+    };
+#pragma unroll
+    for (int part = 0; part < kQuads; ++part) {
+      for_each_product([&](float& product, int head, int key) {
+        const Quad<float> query = memory().queries[head][quad_idx(part)];
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) product = fmaf(query[i], keys[key][part][i], product);
+      });
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < team_lanes_; distance *= 2) {
+      for_each_product(
+          [&](float& product, int, int) { product += from_lane(lane_idx() ^ distance, product); });
+    }
+  }
+
+  __device__ __forceinline__ Merged merge_teams(const Softmax<kLaneCols> (&own)[kHeads]) const {
+    Memory& memory = this->memory();
+    const int team_quads = team_cols() / kQuad;
+    __syncthreads();  // the last share has been read
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+#pragma unroll
+      for (int part = 0; part < kQuads; ++part) {
+        const float* sums = own[head].sums + part * kQuad;
+        memory.sums[head][team_idx() * team_quads + quad_idx(part)] = {sums[0], sums[1], sums[2],
+                                                                       sums[3]};
+      }
+      if (quad_idx(0) != 0) continue;
+      memory.peaks[head][team_idx()] = own[head].peak;
+      memory.totals[head][team_idx()] = own[head].total;
+    }
+    __syncthreads();
+
+    const int head = threadIdx.x / kMergers;
+    Merged merged;
+    for (int team = 0; team < num_teams(); ++team)
+      merged.peak = fmaxf(merged.peak, memory.peaks[head][team]);
+#pragma unroll 1
+    for (int team = 0; team < num_teams(); ++team) {
+      merged.add(memory.peaks[head][team], memory.totals[head][team], [&](int i) {
+        const int col = i * kMergers + threadIdx.x % kMergers;
+        return col < team_cols() ? memory.sums[head][team * team_quads + col / kQuad][col % kQuad]
+                                 : 0;
+      });
+    }
+    return merged;
+  }
+
+  const AttentionParams& params_;
+  const int team_lanes_;
+  const History<T> keys_, values_;
+};
+
+}  // namespace
+}  // namespace fd
