@@ -22,7 +22,8 @@ SECTIONS = {
     "gathers": ([cases.gathers], None, 1),
     "tiny": ([cases.tiny], None, 1),
     "scaling": ([cases.scaling], None, 1),
-    "avx2": ([cases.sampling, cases.decode_step], "avx2", 1),
+    "avx2": ([cases.sampling, cases.decode_step, cases.worst_cases], "avx2", 1),
+    "portable": ([cases.penalties], "portable", 1),
     "one-thread": ([cases.between_matmuls], None, 1),
     "two-threads": ([cases.sampling, cases.between_matmuls, cases.gathers], None, 2),
 }
@@ -49,7 +50,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="for cpu.md and cpu.png"
     )
-    parser.add_argument("--llama", type=Path, help="a prefix with llama.cpp's include/ and lib/")
+    parser.add_argument("--llama", type=Path, help="a folder that scripts/build_llama made")
     parser.add_argument("--logits", type=Path, default=GPT2_LOGITS, help="float32 rows, as .npy")
     args = parser.parse_args()
     paddle.set_device("cpu")

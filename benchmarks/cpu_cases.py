@@ -70,7 +70,30 @@ def worst_cases(inputs: Inputs) -> Cases:
         yield f"{kind}, p = 0.9", [_sampling(inputs, logits, **TOP_P)]
     for k in [1000, 50_000]:
         yield f"k = {k:,}, p = 0.9", [_sampling(inputs, row, top_k=k, top_p=0.9)]
-    yield "flat, p = 0.01", [_sampling(inputs, flat, top_p=0.01)]
+    uniform = np.random.default_rng(0).random(flat.shape, np.float32)
+    for kind, logits in [("flat", flat), ("uniform", uniform), ("all equal", 0 * uniform)]:
+        for p in [0.01, 1e-6]:
+            yield f"{kind}, p = {p:f}".rstrip("0"), [_sampling(inputs, logits, top_p=p)]
+    yield "uniform, k = 150,000, p = 0.001", [_sampling(inputs, uniform, top_k=150_000, top_p=1e-3)]
+
+
+def penalties(inputs: Inputs) -> Cases:
+    """The drop-in op, with 512 ids of history. Its floor is the same call in float32."""
+    history = np.random.default_rng(0).integers(WIDTH, size=(1, 512))
+    length, zero, none = (np.array([x]) for x in (512, 0, -1))
+    scores = [np.float32([x]) for x in (1.01, 0.1, 0.1, samplers.TEMPERATURE)]
+
+    def penalise(op: Any, logits: Array) -> Any:
+        rest = *scores, none, length, zero, zero
+        return op(history, history, length, logits, *rest)
+
+    def run_on(dtype: str) -> Run:
+        logits = inputs.rows()[:1].astype(dtype)
+        return lambda _: penalise(ops.get_token_penalty_multi_scores, logits.copy())
+
+    expected = penalise(reference.get_token_penalty_multi_scores, inputs.rows()[:1].astype("f2"))
+    trial = Trial({OURS: run_on("f2")}, lambda _, out: np.array_equal(out, expected), run_on("f4"))
+    yield "penalties in float16, with a copy of the row", [trial]
 
 
 def scaling(inputs: Inputs) -> Cases:

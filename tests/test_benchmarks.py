@@ -38,6 +38,11 @@ class Benchmarks(unittest.TestCase):
 
     def test_the_cpu_cases_give_right_results(self):
         inputs = cpu_cases.Inputs(GPT2_LOGITS, None)
-        for make in [cpu_cases.tiny, cpu_cases.decode_step, cpu_cases.between_matmuls]:
+        for make in [
+            cpu_cases.tiny,
+            cpu_cases.penalties,
+            cpu_cases.decode_step,
+            cpu_cases.between_matmuls,
+        ]:
             times = harness.measure(make(inputs), gpu.rehearsal_times)
             self.assertIn("| ours | floor |", harness.table(times))

@@ -18,8 +18,9 @@ class PythonHost : public Host {
   py::list call(std::string_view name, const py::tuple& values) {
     try {
       const Op& op = find_op(name);
-      const std::vector<Arg> args = read_args(op, values);
-      run_op(op, args, *this);
+      Arg args[kMostParameters];
+      read_args(op, values, args);
+      run_op(op, {args, op.parameters.size()}, *this);
       return outputs_;
     } catch (const Error& error) {
       raise(error);
@@ -78,14 +79,13 @@ class PythonHost : public Host {
   py::list outputs_;
 
  private:
-  std::vector<Arg> read_args(const Op& op, const py::tuple& values) {
+  void read_args(const Op& op, const py::tuple& values, Arg* args) {
     if (values.size() != op.parameters.size()) {
       fail(ErrorKind::kRuntime, op.name, " was compiled with ", op.parameters.size(),
            " parameters but given ", values.size(), ". Reinstall fastdeploy-ops");
     }
-    std::vector<Arg> args(values.size());
     try {
-      for (size_t i = 0; i < args.size(); ++i) {
+      for (size_t i = 0; i < op.parameters.size(); ++i) {
         Arg& arg = args[i];
         const py::handle value = PyTuple_GET_ITEM(values.ptr(), i);
         arg.parameter = &op.parameters[i];
@@ -97,7 +97,6 @@ class PythonHost : public Host {
     } catch (const Error& error) {
       fail(error.kind, op.name, ": ", error.what());
     }
-    return args;
   }
 
   PyThreadState* thread_state_ = nullptr;

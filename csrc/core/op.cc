@@ -29,13 +29,17 @@ void check_exclusive(const Arg& written, Args args) {
 
 }  // namespace
 
-RegisterOp::RegisterOp(Op op) { table().push_back(std::move(op)); }
+RegisterOp::RegisterOp(Op op) {
+  if (op.parameters.size() > kMostParameters)
+    fail(ErrorKind::kRuntime, op.name, " has too many parameters");
+  table().push_back(std::move(op));
+}
 
 const std::vector<Op>& all_ops() { return table(); }
 
 const Op& find_op(std::string_view name) {
   for (const Op& op : table()) {
-    if (name == op.name) return op;
+    if (name.starts_with(op.name[0]) && name == op.name) return op;
   }
   fail(ErrorKind::kRuntime, "the compiled kernels have no op ", name,
        ": they are older than the Python code. Reinstall fastdeploy-ops");

@@ -29,6 +29,8 @@ struct Args : std::span<const Arg> {
   }
 };
 
+inline constexpr size_t kMostParameters = 32;
+
 struct Op {
   // The name, and the names and order of parameters and outputs, are stored in exported programs.
   const char* name;

@@ -55,15 +55,42 @@ FD_SHARED void store_lanes(void* to, Lanes lanes) {
 
 FD_SHARED Floats load_floats(const float* from) { return load_lanes<Floats>(from); }
 
-FD_SHARED Floats load_floats(const BFloat16* from) {
+// The greater of each pair, or `b` where either is NaN.
+FD_SHARED Floats max_lanes(Floats a, Floats b) {
 #if FD_AVX512
-  return Floats(Words(_mm512_cvtepu16_epi32(load_lanes<__m256i>(from))) << 16);
+  return _mm512_max_ps(a, b);
 #elif FD_AVX2
-  return Floats(Words(_mm256_cvtepu16_epi32(load_lanes<__m128i>(from))) << 16);
+  return _mm256_max_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_max_ps(a, b);
 #else
-  return Floats(__builtin_convertvector(load_lanes<HalfWords>(from), Words) << 16);
+  return greater(a, b);
 #endif
 }
+
+// Between 16-bit elements in memory and the high halves of lanes.
+FD_SHARED Words load_high_halves(const void* from) {
+#if FD_AVX512
+  return Words(_mm512_cvtepu16_epi32(load_lanes<__m256i>(from))) << 16;
+#elif FD_AVX2
+  return Words(_mm256_cvtepu16_epi32(load_lanes<__m128i>(from))) << 16;
+#elif defined(__x86_64__)
+  return Words(_mm_unpacklo_epi16(__m128i{}, _mm_loadu_si64(from)));
+#else
+  return __builtin_convertvector(load_lanes<HalfWords>(from), Words) << 16;
+#endif
+}
+
+FD_SHARED void store_high_halves(void* to, Words words) {
+#if defined(__x86_64__) && !FD_AVX2 && !FD_AVX512
+  const auto halves = __m128i(Ints(words) >> 16);
+  _mm_storeu_si64(to, _mm_packs_epi32(halves, halves));
+#else
+  store_lanes(to, __builtin_convertvector(words >> 16, HalfWords));
+#endif
+}
+
+FD_SHARED Floats load_floats(const BFloat16* from) { return Floats(load_high_halves(from)); }
 
 FD_SHARED Floats load_floats(const Float16* from) {
 #if FD_AVX512
@@ -71,7 +98,13 @@ FD_SHARED Floats load_floats(const Float16* from) {
 #elif FD_AVX2
   return _mm256_cvtph_ps(load_lanes<__m128i>(from));
 #else
-  return Floats{to_float(from[0]), to_float(from[1]), to_float(from[2]), to_float(from[3])};
+  const Words bits = load_high_halves(from), sign = bits & 0x80000000;
+  const Ints rest = Ints(bits ^ sign) >> 3;
+  // Read as a normal number and as a subnormal one, the right value is the lesser.
+  const Floats normal = Floats(rest + (112 << 23)),
+               subnormal = Floats(rest + (113 << 23)) - 0x1p-14f;
+  const Ints top_exponent = (rest > 0x0f7fffff) & 0x7f800000;  // for infinities and NaNs
+  return Floats(Words(Ints(lesser(normal, subnormal)) | top_exponent) | sign);
 #endif
 }
 
@@ -79,8 +112,7 @@ FD_SHARED Floats load_floats(const Float16* from) {
 FD_SHARED void store_floats(float* to, Floats x) { store_lanes(to, x); }
 
 FD_SHARED void store_floats(BFloat16* to, Floats x) {
-  const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
-  store_lanes(to, __builtin_convertvector(x != x ? 0x7fff : rounded, HalfWords));
+  store_high_halves(to, x != x ? 0x7fff0000 : Words(x) + 0x7fff + (Words(x) >> 16 & 1));
 }
 
 FD_SHARED void store_floats(Float16* to, Floats x) {
@@ -89,7 +121,13 @@ FD_SHARED void store_floats(Float16* to, Floats x) {
 #elif FD_AVX2
   store_lanes(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #else
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = from_float<Float16>(x[lane]);
+  const Words sign = Words(x) & 0x80000000;
+  const Floats size = -max_lanes(Floats(Words(x) | 0x80000000), splat(-65536));
+  // Adding 2^13 times its power of two leaves the adder a float16's bits of `size`, rounded.
+  const Words power = Words(max_lanes(size, splat(0x1p-14f))) & 0x7f800000,
+              big = power + (13 << 23);
+  const Words bits = ((Words(size + Floats(big)) - big) << 16) + ((power - (113 << 23)) << 3);
+  store_high_halves(to, x != x ? 0x7fff0000 : bits | sign);
 #endif
 }
 
@@ -101,19 +139,6 @@ FD_SHARED Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 #else
   return a * b + c;
-#endif
-}
-
-// The greater of each pair, or `b` where either is NaN.
-FD_SHARED Floats max_lanes(Floats a, Floats b) {
-#if FD_AVX512
-  return _mm512_max_ps(a, b);
-#elif FD_AVX2
-  return _mm256_max_ps(a, b);
-#elif defined(__x86_64__)
-  return _mm_max_ps(a, b);
-#else
-  return greater(a, b);
 #endif
 }
 

@@ -178,6 +178,16 @@ class PenaltyTest(OpTest):
             arguments["logits"][:, ::2] = np.resize([np.nan, np.inf, -np.inf], 50)
             self.check(penalise, *arguments.values(), tolerance={"rtol": 0})
 
+    @on_backends("numpy")
+    def test_every_16_bit_value_rounds_as_numpy_does(self):
+        """The portable build converts by arithmetic of its own. Halving makes ties."""
+        temperatures = f32([2, 0.7, 1.0001, 1e-3, 3e3])
+        for dtype in FLOATS[1:]:
+            logits = np.tile(np.arange(1 << 16, dtype=np.uint16).view(dtype), (5, 1))
+            arguments = neutral(logits, temperatures=temperatures)
+            with np.errstate(all="ignore"):
+                self.check(penalise, *arguments.values(), tolerance={"rtol": 0})
+
     @on_backends()
     def test_prompt_longer_than_its_buffer(self):
         arguments = neutral(

@@ -45,16 +45,18 @@ struct Clocks {
   // A tile's draw gives the least of its 64 clocks, and the id that holds it.
   FD_SHARED Draw<uint32_t> of_tile(uint32_t tile) const { return philox(tile); }
 
-  FD_SHARED static int holder(int tile, Draw<uint32_t> draw) {
+  template <class Word>
+  FD_SHARED static Word holder(Word tile, Draw<Word> draw) {
     return tile * kTileSize + draw.second % kTileSize;
   }
 
   // -log2 of the clock: what the race adds to the token's log weight. Exponentials have no memory,
   // so any id but the holder adds a fresh one to the least.
-  FD_TWIN_CALLED float luck(int id) const {
-    const Draw<uint32_t> tile = of_tile(id / kTileSize);
-    const float least = exponential(tile.first) * (1.0f / kTileSize);
-    const float own = exponential(philox<uint32_t>(kMaxVocab + id).first);
+  template <class Real, class Word, class MultiplyHigh = ScalarMultiply>
+  FD_TWIN_CALLED Real luck(Word id, MultiplyHigh high = {}) const {
+    const Draw<Word> tile = philox(id / kTileSize, high);
+    const Real least = exponential<Real>(tile.first) * (1.0f / kTileSize);
+    const Real own = exponential<Real>(philox(id + kMaxVocab, high).first);
     return -exact_log2(id == holder(id / kTileSize, tile) ? least : least + own);
   }
 
@@ -68,9 +70,10 @@ struct Clocks {
   }
 
   // -log2(1 - u) for u = (word + 1/2) / 2^32, accurate at both ends.
-  FD_SHARED static float exponential(uint32_t word) {
-    const bool is_small = word < 1u << 30;
-    const float u = (static_cast<float>(is_small ? word : ~word) + 0.5f) * 0x1p-32f;
+  template <class Real, class Word>
+  FD_SHARED static Real exponential(Word word) {
+    const auto is_small = word < 1u << 30;
+    const Real u = (to_real<Real>(is_small ? word : ~word) + 0.5f) * 0x1p-32f;
     return is_small ? log2_ratio(u / (2.0f - u)) : -exact_log2(u);
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/threads.h"
+#include "ops/sampling/cpu_race.h"
 #include "ops/sampling/cpu_scan.h"
 
 namespace fd {
@@ -12,22 +13,27 @@ class CpuRow {
  public:
   explicit CpuRow(const RowsShape& shape)
       : tiles_(shape),
-        peaks_(uninitialised<float>(shape.max_tiles() + kLanes)),
-        summits_(uninitialised<float>(shape.max_tiles() + kLanes)) {}
+        floats_(uninitialised<float>(2 * (shape.max_tiles() + kTileSize))),
+        peaks_(floats_.get()),
+        spare_(peaks_ + shape.max_tiles() + kTileSize) {}
 
   Key scan(const RowInput& input) {
     tiles_.open(input);
     num_tiles_ = input.num_tiles();
     listed_from_ = kNothingListed;
-    if (!find_peaks(tiles_, peaks_.get())) return best_ = kNanKey;
+    has_luck_ = false;
+    if (!find_peaks(tiles_, peaks_)) return best_ = kNanKey;
     Floats highest = splat(-kInfinity);
-    for (int tile = 0; tile < num_tiles_; tile += kLanes) highest = max_lanes(peaks(tile), highest);
+    NanWatch none;
+    for (int tile = 0; tile < num_tiles_; tile += kTileSize) {
+      highest = max_lanes(fold_tile<false>(peaks_ + tile, nullptr, none), highest);
+    }
     const float value = max_of(highest);
     if (value == -kInfinity) return best_ = kNoKey;
 
     int tile = 0;
-    while (lanes_at_least(peaks(tile), splat(value)) == 0) tile += kLanes;
-    tile += lowest_bit(lanes_at_least(peaks(tile), splat(value)));
+    while (at_least(peaks_ + tile, value) == 0) tile += kTileSize;
+    tile += lowest_bit(at_least(peaks_ + tile, value));
     const int id = tiles_.first_id(tile) + lowest_bit(at_least(tiles_.read(tile), value));
     return best_ = key_of(value, id);
   }
@@ -52,8 +58,10 @@ class CpuRow {
 
   int count(Key floor) {
     int count = 0;
-    for_each_tile(floor,
-                  [&](int, const float*, TileBits admitted) { count += count_bits(admitted); });
+    const Cut cut(floor);
+    for_each_tile(cut, [&](int first_id, const float* values) {
+      count += count_bits(admitted_by(cut, values, first_id));
+    });
     return count;
   }
 
@@ -69,16 +77,31 @@ class CpuRow {
     };
     if (floor >= listed_from_) {
       static_assert(kListSize / kLanes <= kSumCapacity);
-      for_each_listed(floor, [&](const Key*, Floats values, LaneBits admitted) {
-        sum.add(choose(admitted, weights.mass(values), Floats{}));
-      });
+      float values[kListSize + kLanes];
+      int count = 0;
+      for (const Key key : std::span(list_, list_size_)) {
+        if (key >= floor) values[count++] = value_of(key);
+      }
+      store_lanes(values + count, splat(-kInfinity));  // which has no mass
+      for (int i = 0; i < count; i += kLanes) sum.add(weights.mass(load_floats(values + i)));
     } else {
-      for_each_tile(floor, [&](int, const float* values, TileBits admitted) {
+      const Cut cut(floor);
+      const auto add_tile = [&](const float* values, auto least_at) {
         FD_UNROLL
         for (int i = 0; i < kTileSize; i += kLanes) {
-          sum.add(choose(admitted >> i, weights.mass(load_floats(values + i)), Floats{}));
+          const Floats some = load_floats(values + i);
+          sum.add(some >= least_at(i) ? weights.mass(some) : Floats{});
         }
         if ((terms += kVectorsPerTile) == kSumCapacity) carry();
+      };
+      for_each_tile(cut, [&](int first_id, const float* values) {
+        if (!within(cut.last_id - first_id, kTileSize)) {
+          return add_tile(values, [least = splat(cut.least_for(first_id))](int) { return least; });
+        }
+        add_tile(values, [&](int i) {
+          return lane_index() + first_id + i <= cut.last_id ? splat(cut.value)
+                                                            : splat(cut.next_value);
+        });
       });
     }
     carry();
@@ -87,39 +110,33 @@ class CpuRow {
 
   template <class Weights>
   Entrant race(Key floor, const Track<Weights>& track) {
-    Entrant leader;
-    if (best_ < floor) return leader;
-    track.enter(best_, kInfinity, leader);
-    if (floor >= listed_from_) return race_list(floor, track, leader);
-    const Cut cut(floor);
-    for (int first = 0; first < num_tiles_; first += kLanes) {
-      LaneBits live = lanes_at_least(peaks(first), splat(cut.value));
-      if (live == 0) continue;
-      const Words tile_numbers = Words(lane_index() + first + tiles_.input().first_tile());
-      const auto draws = track.clocks.philox(tile_numbers, multiply_high_lanes);
-      const Floats luck = Clocks::luck_bound<Floats>(draws.first);
-      const Floats log_weights = track.weights.log_weight(peaks(first));
-      live &= lanes_at_least(log_weights, splat(track.least_log_weight));
-      live &= lanes_at_least(log_weights + luck, splat(leader.score));
-      for_each_bit(live, [&](int lane) {
-        if (log_weights[lane] + luck[lane] < leader.score) return;
-        race_tile(first + lane, draws.second[lane] % kTileSize, luck[lane], cut, track, leader);
-      });
+    if (best_ < floor) return {};
+    Heat heat(track);
+    if (floor >= listed_from_) {
+      for (const Key key : std::span(list_, list_size_)) {
+        if (key >= floor) heat.enter(value_of(key), id_of(key));
+      }
+      return heat.run();
     }
-    return leader;
+    TileRace<Weights> race{tiles_, peaks_, spare_, Cut(floor), track, heat};
+    if (!std::exchange(has_luck_, true)) race.bound_luck();
+    return race.run(best_);
   }
 
   // The k-th highest summit would do, but a few more survivors cost less than finding it exactly.
   Key floor_from_peaks(int k) {
     if (k > num_tiles_) return kLowestFloor;
     const int num_summits = find_summits(k);
-    uint32_t low = kLowestLevel, high = level_of_key(best_) + 1;
+    // Levels are mostly exponents that no logit has, so the search starts from the least of k
+    // summits.
+    const float least = *std::min_element(spare_, spare_ + k);
+    uint32_t low = greater(level_of(least), kLowestLevel), high = level_of_key(best_) + 1;
     while (high - low > 1) {
       const uint32_t middle = low + (high - low) / 2;
       const Floats value = splat(value_at(middle));
       int count = 0;
       for (int i = 0; i < num_summits; i += kLanes) {
-        count += count_lanes(lanes_at_least(load_floats(summits_.get() + i), value));
+        count += count_lanes(lanes_at_least(load_floats(spare_ + i), value));
       }
       if (count >= k && count <= k + k / 8) return last_tie(make_key(middle, 0));
       (count >= k ? low : high) = middle;
@@ -135,24 +152,21 @@ class CpuRow {
   }
 
   Census collect(KeyRange range) {
-    const Cut too_high(range.end);
+    const Cut cut(range.floor), too_high(range.end);
     const bool has_end = range.end <= best_;
-    int above = 0, within = 0, size = 0;
-    for_each_tile(range.floor, [&](int tile, const float* values, TileBits admitted) {
-      const int first_id = tiles_.first_id(tile);
+    int above = 0, within = 0, size = 0, next = sampled_for(0, range.spacing);
+    for_each_tile(cut, [&](int first_id, const float* values) {
+      TileBits admitted = admitted_by(cut, values, first_id);
       if (has_end) {
         const TileBits higher = admitted_by(too_high, values, first_id);
         above += count_bits(higher);
         admitted &= ~higher;
       }
-      // The list's next key is the one that has size * spacing before it.
-      const int end = within + count_bits(admitted);
-      for (; size * range.spacing < end && size < kListSize; ++size) {
-        for (; within < size * range.spacing; ++within) admitted &= admitted - 1;
-        const int i = lowest_bit(admitted);
+      const int before = std::exchange(within, within + count_bits(admitted));
+      for (; next < within && size < kListSize; next = sampled_for(++size, range.spacing)) {
+        const int i = nth_bit(admitted, next - before);
         list_[size] = key_of(values[i], first_id + i);
       }
-      within = end;
     });
     list_size_ = size;
     listed_from_ = !has_end && size == within ? range.floor : kNothingListed;
@@ -171,23 +185,7 @@ class CpuRow {
   }
 
  private:
-  static FD_SHARED TileBits at_least(const float* values, float least) {
-    TileBits bits = 0;
-    FD_UNROLL
-    for (int i = 0; i < kTileSize; i += kLanes) {
-      bits |= TileBits{lanes_at_least(load_floats(values + i), splat(least))} << i;
-    }
-    return bits;
-  }
-
-  static FD_SHARED TileBits admitted_by(const Cut& cut, const float* values, int first_id) {
-    const int ties = cut.last_id + 1 - first_id;
-    const TileBits bits = at_least(values, ties >= kTileSize ? cut.value : cut.next_value);
-    if (ties <= 0 || ties >= kTileSize) return bits;
-    return bits | (at_least(values, cut.value) & ((TileBits{1} << ties) - 1));
-  }
-
-  FD_SHARED Floats peaks(int first_tile) const { return load_floats(peaks_.get() + first_tile); }
+  FD_SHARED Floats peaks(int first_tile) const { return load_floats(peaks_ + first_tile); }
 
   // A summit is the highest of several peaks. With eight times k of them, few of the best k peaks
   // share one. They are dealt out in turn, since likely tokens crowd the low ids.
@@ -198,74 +196,28 @@ class CpuRow {
       for (int tile = i + count; tile < num_tiles_; tile += count) {
         highest = max_lanes(peaks(tile), highest);
       }
-      store_lanes(summits_.get() + i, highest);
+      store_lanes(spare_ + i, highest);
     }
     return count;
   }
 
-  // Calls body(keys, their values, those that `floor` admits) for each vector of the list.
+  // Calls body(its first id, its values) for each tile in which `cut` may admit a token.
   template <class Body>
-  FD_SHARED void for_each_listed(Key floor, Body body) const {
-    for (int first = 0; first < list_size_; first += kLanes) {
-      Key keys[kLanes];
-      float values[kLanes];
-      LaneBits admitted = 0;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        keys[lane] = list_[lesser(first + lane, list_size_ - 1)];
-        values[lane] = value_of(keys[lane]);
-        admitted |= LaneBits{first + lane < list_size_ && keys[lane] >= floor} << lane;
-      }
-      if (admitted != 0) body(keys, load_floats(values), admitted);
-    }
-  }
-
-  // Calls body(tile, its values, the ids that `floor` admits) for each tile that may have some.
-  template <class Body>
-  FD_SHARED void for_each_tile(Key floor, Body body) {
-    const Cut cut(floor);
-    for (int first = 0; first < num_tiles_; first += kLanes) {
+  FD_SHARED void for_each_tile(const Cut& cut, Body body) {
+    for (int first = 0; first < num_tiles_; first += kTileSize) {
       const float least = cut.least_for(tiles_.first_id(first));
-      for (LaneBits live = lanes_at_least(peaks(first), splat(least)); live; live &= live - 1) {
+      for (TileBits live = at_least(peaks_ + first, least); live; live &= live - 1) {
         const int tile = first + lowest_bit(live);
-        const float* values = tiles_.read(tile);
-        body(tile, values, admitted_by(cut, values, tiles_.first_id(tile)));
+        body(tiles_.first_id(tile), tiles_.read(tile));
       }
     }
-  }
-
-  template <class Weights>
-  void race_tile(int tile, int holder, float luck, const Cut& cut, const Track<Weights>& track,
-                 Entrant& leader) {
-    const float* values = tiles_.read(tile);
-    const int first_id = tiles_.first_id(tile);
-    TileBits hopeful = 0;
-    for (int i = 0; i < kTileSize; i += kLanes) {
-      const Floats bounds = track.weights.log_weight(load_floats(values + i)) + luck;
-      hopeful |= TileBits{lanes_at_least(bounds, splat(leader.score))} << i;
-    }
-    hopeful &= admitted_by(cut, values, first_id);
-    // The holder goes first: its score often rules out the rest.
-    const auto enter = [&](int i) { track.enter(key_of(values[i], first_id + i), luck, leader); };
-    for_each_bit(hopeful & TileBits{1} << holder, enter);
-    for_each_bit(hopeful & ~(TileBits{1} << holder), enter);
-  }
-
-  template <class Weights>
-  Entrant race_list(Key floor, const Track<Weights>& track, Entrant leader) const {
-    for_each_listed(floor, [&](const Key* keys, Floats values, LaneBits admitted) {
-      Words tile_numbers{};
-      for (int lane = 0; lane < kLanes; ++lane) tile_numbers[lane] = id_of(keys[lane]) / kTileSize;
-      const auto draws = track.clocks.philox(tile_numbers, multiply_high_lanes);
-      const Floats luck = Clocks::luck_bound<Floats>(draws.first);
-      admitted &= lanes_at_least(track.weights.log_weight(values) + luck, splat(leader.score));
-      for_each_bit(admitted, [&](int lane) { track.enter(keys[lane], luck[lane], leader); });
-    });
-    return leader;
   }
 
   CpuTiles tiles_;
-  const std::unique_ptr<float[]> peaks_;  // padded to whole vectors with -inf
-  const std::unique_ptr<float[]> summits_;
+  const std::unique_ptr<float[]> floats_;
+  float* const peaks_;  // padded with -inf to a multiple of 64
+  float* const spare_;  // summits, and then from the first race on, each tile's bound on luck
+  bool has_luck_ = false;
   int num_tiles_ = 0, list_size_ = 0;
   Key best_ = kNoKey;
   Key listed_from_ = kNothingListed;  // the list has every key from here up

@@ -46,29 +46,33 @@ FD_SHARED Floats merge_tiles(int first, Fold fold) {
   }
 }
 
-// The peaks of the unedited ids in kLanes tiles.
+// The peaks of the unedited ids in tiles [begin, end).
 template <bool kHidesIds, class T>
-FD_SHARED Floats dense_peaks(const CpuTiles& tiles, int first, NanWatch& nans) {
-  const T* values = tiles.address<T>(first);
-  return merge_tiles<kLanes>(0, [&](int i) __attribute__((always_inline)) {
-    return fold_tile<kHidesIds>(values + i * kTileSize, tiles.shown(first + i), nans);
-  });
+NanWatch find_dense_peaks(const CpuTiles& tiles, int begin, int end, float* peaks) {
+  NanWatch nans;
+  for (int first = begin; first < end; first += kLanes) {
+    const T* values = tiles.address<T>(first);
+    const TileBits* shown = kHidesIds ? tiles.shown(first) : nullptr;
+    store_lanes(peaks + first, merge_tiles<kLanes>(0, [&](int i) __attribute__((always_inline)) {
+                  return fold_tile<kHidesIds>(values + i * kTileSize,
+                                              kHidesIds ? shown + i : nullptr, nans);
+                }));
+  }
+  return nans;
 }
 
-// Fills `peaks`, to a whole number of vectors. Returns false if the row has a NaN.
+// Fills `peaks`, to a multiple of 64. Returns false if the row has a NaN.
 inline bool find_peaks(CpuTiles& tiles, float* peaks) {
   const int num_tiles = tiles.input().num_tiles();
+  // Whole vectors of whole tiles.
+  const int begin = lesser(tiles.are_dense(0, 1) ? 0 : 1, num_tiles);
+  const int end =
+      begin + (greater(num_tiles - !tiles.are_dense(begin, num_tiles) - begin, 0) & -kLanes);
+  std::fill(peaks, peaks + begin, -kInfinity);
+  std::fill(peaks + end, peaks + ceil_div(num_tiles, kTileSize) * kTileSize, -kInfinity);
   NanWatch nans = with_float_type(tiles.input().values.dtype, [&]<class T>(T) {
-    NanWatch nans;
-    for (int first = 0; first < num_tiles; first += kLanes) {
-      Floats found = splat(-kInfinity);
-      if (tiles.are_dense(first, first + kLanes)) {
-        found = tiles.hides_ids() ? dense_peaks<true, T>(tiles, first, nans)
-                                  : dense_peaks<false, T>(tiles, first, nans);
-      }
-      store_lanes(peaks + first, found);
-    }
-    return nans;
+    return tiles.hides_ids() ? find_dense_peaks<true, T>(tiles, begin, end, peaks)
+                             : find_dense_peaks<false, T>(tiles, begin, end, peaks);
   });
 
   bool patched_to_nan = false;
@@ -78,10 +82,9 @@ inline bool find_peaks(CpuTiles& tiles, float* peaks) {
     patched_to_nan |= value != value;
   });
 
-  // What is left: the row's ends, or all of a strided row.
-  for (int first = 0; first < num_tiles; first += kLanes) {
-    if (tiles.are_dense(first, first + kLanes)) continue;
-    for (int tile = first; tile < lesser(first + kLanes, num_tiles); ++tile) {
+  // What is left: the row's ends.
+  for (const auto& [first, last] : {std::pair(0, begin), std::pair(end, num_tiles)}) {
+    for (int tile = first; tile < last; ++tile) {
       peaks[tile] = max_of(fold_tile<false>(tiles.read(tile), nullptr, nans));
     }
   }

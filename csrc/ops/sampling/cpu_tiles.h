@@ -22,6 +22,33 @@ FD_SHARED void for_each_bit(uint64_t bits, Body body) {
   for (; bits != 0; bits &= bits - 1) body(lowest_bit(bits));
 }
 
+// The position of the set bit that has `n` below it.
+FD_SHARED int nth_bit(uint64_t bits, int n) {
+#if FD_AVX512 || FD_AVX2
+  return lowest_bit(_pdep_u64(uint64_t{1} << n, bits));
+#else
+  for (; n > 0; --n) bits &= bits - 1;
+  return lowest_bit(bits);
+#endif
+}
+
+// Of 64 values, those that reach `least`.
+FD_SHARED TileBits at_least(const float* values, float least) {
+  TileBits bits = 0;
+  FD_UNROLL
+  for (int i = 0; i < kTileSize; i += kLanes) {
+    bits |= TileBits{lanes_at_least(load_floats(values + i), splat(least))} << i;
+  }
+  return bits;
+}
+
+FD_SHARED TileBits admitted_by(const Cut& cut, const float* values, int first_id) {
+  const int ties = cut.last_id + 1 - first_id;
+  const TileBits bits = at_least(values, ties >= kTileSize ? cut.value : cut.next_value);
+  if (ties <= 0 || ties >= kTileSize) return bits;
+  return bits | (at_least(values, cut.value) & ((TileBits{1} << ties) - 1));
+}
+
 template <class T>
 std::unique_ptr<T[]> uninitialised(int64_t count) {
   return std::unique_ptr<T[]>(count > 0 ? new T[count] : nullptr);
@@ -30,7 +57,7 @@ std::unique_ptr<T[]> uninitialised(int64_t count) {
 class CpuTiles {
  public:
   explicit CpuTiles(const RowsShape& shape)
-      : shown_(uninitialised<TileBits>(shape.max_tiles())),
+      : max_tiles_(shape.max_tiles()),
         marks_(uninitialised<TileBits>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
         starts_(uninitialised<int>(shape.edited_ids > 0 ? shape.max_tiles() : 0)),
         patches_(uninitialised<Patch>(shape.max_patches())),
@@ -38,6 +65,7 @@ class CpuTiles {
 
   void open(const RowInput& input) {
     input_ = input;
+    if (input.values.stride != 1) pack();
     origin_ = input.first_tile() * kTileSize;
     num_patches_ = 0;
     if (input.edits.num_ids() > 0 && input.values.size > 0) build_patches();
@@ -48,10 +76,9 @@ class CpuTiles {
   int first_id(int tile) const { return origin_ + tile * kTileSize; }
   bool hides_ids() const { return num_patches_ > 0 || input_.edits.bitmask.size > 0; }
 
-  // Whether tiles [begin, end) lie whole and contiguous in memory.
+  // Whether tiles [begin, end) lie whole within the row.
   bool are_dense(int begin, int end) const {
-    return input_.values.stride == 1 && first_id(begin) >= input_.first_id &&
-           first_id(end) <= input_.end_id();
+    return first_id(begin) >= input_.first_id && first_id(end) <= input_.end_id();
   }
 
   template <class T>
@@ -96,8 +123,22 @@ class CpuTiles {
   }
 
  private:
+  // A strided row is copied once, since every pass over it would cost as much as the copy.
+  void pack() {
+    AnyVector& values = input_.values;
+    if (!packed_) packed_ = uninitialised<char>(int64_t{max_tiles_} * kTileSize * sizeof(float));
+    with_float_type(values.dtype, [&]<class T>(T) {
+      const Vector<T> from = values.as<T>();
+      T* const to = reinterpret_cast<T*>(packed_.get());
+      for (int64_t i = 0; i < from.size; ++i) to[i] = from[i];
+    });
+    values.data = packed_.get();
+    values.stride = 1;
+  }
+
   void find_shown() {
     const int num_tiles = input_.num_tiles();
+    if (!shown_) shown_ = uninitialised<TileBits>(max_tiles_);
     TileBits* const shown = shown_.get();
     std::fill_n(shown, num_tiles, kWholeTile);
     const Vector<const int32_t> mask = input_.edits.bitmask;
@@ -176,7 +217,10 @@ class CpuTiles {
     note(edits.draft_ids, Patch::kSeen, std::true_type{});
   }
 
-  const std::unique_ptr<TileBits[]> shown_, marks_;
+  const int max_tiles_;
+  std::unique_ptr<TileBits[]> shown_;
+  std::unique_ptr<char[]> packed_;
+  const std::unique_ptr<TileBits[]> marks_;
   const std::unique_ptr<int[]> starts_;
   const std::unique_ptr<Patch[]> patches_;
   const PatchTable table_;

@@ -9,8 +9,8 @@ namespace fd {
 template <class Real>
 using IntOf = std::conditional_t<std::is_same_v<Real, float>, int32_t, decltype(Real{} < Real{})>;
 
-template <class Real>
-FD_SHARED Real to_real(IntOf<Real> integer) {
+template <class Real, class Integer>
+FD_SHARED Real to_real(Integer integer) {
   if constexpr (std::is_same_v<Real, float>) {
     return static_cast<float>(integer);
   } else {

@@ -55,6 +55,16 @@ __device__ __noinline__ inline Key select_key(int size, int rank) {
   return keys[nearest[0] % kListSize];
 }
 
+// Lets `key` take the lead, if it can. `luck_bound` is its tile's, and spares most tokens a clock.
+template <class Weights>
+__device__ __forceinline__ void enter(const Track<Weights>& track, Key key, float luck_bound,
+                                      Entrant& leader) {
+  const float log_weight = track.weights.log_weight(value_of(key));
+  if (log_weight < track.least_log_weight || log_weight + luck_bound < leader.score) return;
+  const Entrant entrant{log_weight + track.clocks.template luck<float, uint32_t>(id_of(key)), key};
+  if (leader < entrant) leader = entrant;
+}
+
 // Scores the keys from `floor` up, for any number of races. It is a barrier.
 template <class Weights>
 __device__ __forceinline__ void score_list(int size, Key floor, const Track<Weights>& track) {
@@ -62,7 +72,7 @@ __device__ __forceinline__ void score_list(int size, Key floor, const Track<Weig
 #pragma unroll 1
   for (int i = threadIdx.x; i < size; i += blockDim.x) {
     Entrant entrant;
-    if (list.keys[i] >= floor) track.enter(list.keys[i], kInfinity, entrant);
+    if (list.keys[i] >= floor) enter(track, list.keys[i], kInfinity, entrant);
     list.scores[i] = entrant.key == kNoKey ? kNan : entrant.score;
   }
   __syncthreads();

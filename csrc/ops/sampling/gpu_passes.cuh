@@ -146,7 +146,7 @@ __device__ __forceinline__ Census collect_agenda(int agenda_size, KeyRange range
 #pragma unroll 1
     for (uint32_t number = atomicAdd(counters + 1, count_bits(admitted));
          admitted != 0 && number >> shift < kListSize; admitted &= admitted - 1, ++number) {
-      if ((number & (range.spacing - 1)) != 0) continue;
+      if (static_cast<int>(number) != sampled_for(number >> shift, range.spacing)) continue;
       the_list().keys[number >> shift] = chunk.key(lowest_bit(admitted));
     }
   });
@@ -169,12 +169,12 @@ __device__ __forceinline__ Entrant set_pace(int blocks, Key floor, Key best,
     const auto draw = track.clocks.of_tile(number);
     const float luck = row.space.luck[tile] = Clocks::luck_bound<float>(draw.first);
     const float bound = track.weights.log_weight(row.peak(tile)) + luck;
-    if (bound > hope) hope = bound, holder = Clocks::holder(number, draw);
+    if (bound > hope) hope = bound, holder = Clocks::holder<uint32_t>(number, draw);
   });
   Key key = holder >= 0 ? key_of(read_value(holder), holder) : kNoKey;
   if (threadIdx.x == blockDim.x - 1) key = best;
   Entrant leader;
-  if (key >= floor) track.enter(key, kInfinity, leader);
+  if (key >= floor) enter(track, key, kInfinity, leader);
   return leader;
 }
 
@@ -200,7 +200,7 @@ __device__ __forceinline__ Entrant race_tiles(int blocks, Key floor, Entrant lea
     for (; hopeful != 0; hopeful &= hopeful - 1) {
       // Few tokens get this far, so they are read again and the chunk's registers are free.
       const int id = chunk.first_id + lowest_bit(hopeful);
-      track.enter(key_of(read_value(id), id), luck, leader);
+      enter(track, key_of(read_value(id), id), luck, leader);
     }
   });
   return leader;

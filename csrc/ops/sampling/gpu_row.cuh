@@ -77,7 +77,7 @@ class GpuRow {
     return Tally::reduce<AddMasses>(blocks(), own);
   }
 
-  // A row's races have one track, which is kept, and floors that rise.
+  // The track has been kept.
   template <class Weights>
   __device__ __forceinline__ static Entrant race(Key floor, const Track<Weights>& track) {
     if (progress().best < floor) return {};
@@ -107,9 +107,9 @@ class GpuRow {
     const bool has_end = range.end <= progress().best;
     const Census census = collect_agenda(set_agenda_to_floor(1, range.floor), range, has_end);
     update([&](Progress& progress) {
-      const int sampled = (census.within + range.spacing - 1) >> lowest_bit(range.spacing);
+      const int sampled = census.within >> lowest_bit(range.spacing);
       progress.list_size = lesser(sampled, kListSize);
-      const bool has_all = !has_end && progress.list_size == census.within;
+      const bool has_all = !has_end && range.spacing == 1 && census.within <= kListSize;
       progress.listed_from = has_all ? range.floor : kNothingListed;
     });
     return census;

@@ -7,9 +7,9 @@
 //   bool continue_alone()       false in the GPU blocks that only helped so far, which must return
 //   int count(floor)            how many tokens a floor admits
 //   Mass weigh(floor, weights)  their mass
-//   Entrant race(floor, track)  the one among them with the highest score
-//   Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that many
-//   Census collect(range)       counts the keys in and above a range, and lists those that fit
+//   Entrant race(floor, track)  the one with the highest score; a row has one track, and floors
+//   rise Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that
+//   many Census collect(range)       counts the keys in and above a range, and lists those that fit
 //   Key listed(rank)            the list's key of that rank, from 1
 //   void rank_list(emit)        calls emit(rank from 0, key) once for each key of the list
 //   void for_each(n, body)      calls body(i) once for each i below n
@@ -33,6 +33,12 @@ struct KeyRange {
   Key floor, end;
   int spacing = 1;
 };
+
+// Of the keys as they are counted, the number of the one that takes this place in the list. Its
+// offset varies, or a row that repeats would give a sample of one value.
+FD_SHARED int sampled_for(int place, int spacing) {
+  return place * spacing + (place * 0x9e3779b9u >> 16 & (spacing - 1));
+}
 
 inline constexpr Key kNothingListed = ~Key{0};  // as the floor of a list
 
@@ -88,15 +94,6 @@ struct Track {
   Weights weights;
   Clocks clocks;
   float least_log_weight = -kInfinity;  // min-p
-
-  // Lets `key` take the lead, if it can. `luck_bound` is its tile's, and spares most tokens a
-  // clock.
-  FD_TWIN void enter(Key key, float luck_bound, Entrant& leader) const {
-    const float log_weight = weights.log_weight(value_of(key));
-    if (log_weight < least_log_weight || log_weight + luck_bound < leader.score) return;
-    const Entrant entrant{log_weight + clocks.luck(id_of(key)), key};
-    if (leader < entrant) leader = entrant;
-  }
 };
 
 // The spacing at which the list has room for `count` keys.
@@ -106,7 +103,7 @@ FD_SHARED int spacing_for(int count) { return 1 << bit_width(greater(count - 1, 
 // that rank.
 template <class Row>
 FD_TWIN KeyRange narrow(Row& row, KeyRange range, int count, int rank) {
-  const int sampled = ceil_div(count, range.spacing), middle = rank / range.spacing;
+  const int sampled = count / range.spacing, middle = rank / range.spacing;
   const int margin = 2 + (3 << bit_width(middle) / 2);  // about three standard deviations
   const int last = lesser(middle + margin, sampled);
   // Later phases are quicker if the list reaches the best key, which a small rank allows.
