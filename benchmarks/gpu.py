@@ -3,76 +3,70 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
-import itertools
-import statistics
+import json
+import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import gpu_cases as cases
-from benchmarks.harness import Run, measure, plot, table, wall_times
-
-CALLS = 21
-_FLUSH = "bitwise_not"  # no contender has a kernel of this name
-
-
-def sum_between_flushes(kernels: list[tuple[str, float]]) -> list[float]:
-    """Each call's total from a trace of (name, duration), in which a flush precedes every call."""
-    runs = itertools.groupby(kernels, key=lambda kernel: _FLUSH in kernel[0])
-    return [sum(duration for _, duration in run) for is_flush, run in runs if not is_flush]
-
-
-def kernel_times(runs: dict[str, Run]) -> dict[str, float]:
-    """The median, over calls on a cold L2, of the sum of a call's kernel times from CUPTI."""
-    flush = torch.zeros(64 << 20, dtype=torch.int32, device="cuda")
-    for run in runs.values():
-        run(0)
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        for call, run in itertools.product(range(CALLS), runs.values()):
-            flush.bitwise_not_()
-            run(call)
-        torch.cuda.synchronize()
-    events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    totals = sum_between_flushes([(e.name, e.time_range.elapsed_us()) for e in events])
-    if len(totals) != CALLS * len(runs):
-        raise RuntimeError(f"the profiler saw {len(totals)} of {CALLS * len(runs)} calls")
-    return {name: statistics.median(totals[i :: len(runs)]) for i, name in enumerate(runs)}
-
-
-def rehearsal_times(runs: dict[str, Run]) -> dict[str, float]:
-    return wall_times(runs, rounds=1, seconds=0)
+from benchmarks.harness import Times, measure, plot, table
+from benchmarks.profiling import kernel_times
 
 
 def parse_arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for the report")
     parser.add_argument("--rehearse", action="store_true", help="run small cases on the CPU")
+    parser.add_argument("--resume", action="store_true", help="keep the times that --out has")
+    parser.add_argument("--headline", action="store_true", help="only the cases that matter most")
     args = parser.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU")
     args.out.mkdir(parents=True, exist_ok=True)
-    args.device, args.timer = ("cpu", rehearsal_times) if args.rehearse else ("cuda", kernel_times)
+    args.device = "cpu" if args.rehearse else "cuda"
     args.title = "A rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
     return args
 
 
+def measure_all(
+    work: cases.Work, args: argparse.Namespace, name: str, describe: Callable[[Times], str]
+) -> tuple[Times, list[str]]:
+    """Returns the times, and the cases that failed. NAME.md is up to date after each case."""
+    saved = args.out / f"{name}.json"
+    times: Times = json.loads(saved.read_bytes()) if args.resume and saved.exists() else {}
+    failed = []
+    timer = functools.partial(kernel_times, device=args.device)
+    for case, make_trials in work.items():
+        try:
+            times |= {} if case in times else measure(iter([(case, make_trials())]), timer)
+        except Exception:  # a card's time is short, and the other cases may still work
+            traceback.print_exc()
+            failed.append(case)
+        report = f"## {args.title}\n\n{describe(times)}" + "".join(
+            f"\nFailed: {c}\n" for c in failed
+        )
+        for path, text in [(saved, json.dumps(times)), (args.out / f"{name}.md", report)]:
+            path.with_suffix(".new").write_text(text, encoding="utf-8")
+            path.with_suffix(".new").replace(path)
+    print(f"{len(times)} cases written to {args.out}, and {len(failed)} failed")
+    return times, failed
+
+
 def main() -> None:
     args = parse_arguments(__doc__)
-    batches, rows, sequences = ([8], 16, 2) if args.rehearse else ([1, 32, 128], 8192, 128)
-    work = itertools.chain(
-        cases.sampling(args.device, batches),
-        cases.gathers(args.device, rows),
-        cases.mamba_decode(args.device, sequences),
-    )
-    times = measure(work, args.timer)
-    (args.out / "gpu.md").write_text(f"## {args.title}\n\n{table(times)}", encoding="utf-8")
-    if importlib.util.find_spec("matplotlib"):
+    sizes = cases.SMALL if args.rehearse else cases.FULL
+    work = cases.headline(args.device, sizes)
+    work |= {} if args.headline else cases.others(args.device, sizes)
+    times, failed = measure_all(work, args, "gpu", table)
+    if times and not args.headline and importlib.util.find_spec("matplotlib"):
         plot(times, args.title, args.out / "gpu.png")
-    print(f"Written to {args.out}")
+    if failed:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

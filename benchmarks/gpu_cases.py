@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import Any
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from benchmarks import samplers
-from benchmarks.harness import OURS, Cases, Run, Trial
+from benchmarks.harness import OURS, Run, Trial
 from benchmarks.logits import flat_rows, real_rows
 from benchmarks.samplers import TOP_K, TOP_P
 from fastdeploy import reference
@@ -17,6 +20,19 @@ from fastdeploy.ops import gpu as ops
 from fastdeploy.reference._types import Array
 
 WIDTH = 128_256
+
+# A case's trials are made only when it is run, since a resumed run skips those that it has.
+Work: TypeAlias = dict[str, Callable[[], list[Trial]]]
+
+
+class Sizes(NamedTuple):
+    batches: list[int]
+    gathered_rows: int
+    keys: int
+    sequences: int  # in the large batches of attention and Mamba
+
+
+FULL, SMALL = Sizes([1, 32, 128], 8192, 4096, 128), Sizes([8], 128, 200, 2)
 
 
 def _to_numpy(tensor: Any) -> Array:
@@ -39,51 +55,67 @@ def sampling_trial(rows: Array, device: str, edited: bool = False, **options: An
     if not edited:
         contenders["PyTorch"] = samplers.torch_sampler(logits, **options)
         if logits.is_cuda and importlib.util.find_spec("flashinfer"):
-            contenders |= samplers.flashinfer_samplers(logits, **options)
+            try:
+                contenders |= samplers.flashinfer_samplers(logits, **options)
+            except Exception:  # it compiles on first use, and our own time is worth having alone
+                traceback.print_exc()
     return Trial(contenders, samplers.token_check(rounded, **options), lambda _: logits.max())
 
 
-def sampling(device: str, batches: list[int]) -> Cases:
+def _sampling(device: str, batch: int, flat: bool = False, **options: Any) -> list[Trial]:
     real = real_rows(WIDTH)
-    for batch in batches:
-        # At B = 1 each real row is a trial of its own.
-        groups = [np.resize(real[i:], (batch, WIDTH)) for i in range(0, len(real), batch)]
-        for kind, inputs, options in [
-            ("k = 50, p = 0.9", groups, TOP_K),
-            ("p = 0.9", groups, TOP_P),
-            ("k = 50, mask, penalties", groups, TOP_K | {"edited": True}),
-            ("flat, k = 50, p = 0.9", [flat_rows(batch, WIDTH)], TOP_K),
-            ("flat, p = 0.9", [flat_rows(batch, WIDTH)], TOP_P),
-        ]:
-            yield f"{kind}, B = {batch}", [sampling_trial(x, device, **options) for x in inputs]
+    # At B = 1 each real row is a trial of its own.
+    groups = [np.resize(real[i:], (batch, WIDTH)) for i in range(0, len(real), batch)]
+    inputs = [flat_rows(batch, WIDTH)] if flat else groups
+    return [sampling_trial(rows, device, **options) for rows in inputs]
 
 
 def _copying(ours: Run, source: Any, picked: Any) -> Trial:
+    """The floor is a copy of the output's size."""
     expected = source[picked]
     contenders: dict[str, Run] = {OURS: ours, "PyTorch": lambda _: source.index_select(0, picked)}
     return Trial(contenders, lambda _, out: torch.equal(out, expected), _copy_of(expected))
 
 
-def gathers(device: str, rows: int) -> Cases:
-    """The floor is a copy of the output's size."""
+def _gather(device: str, rows: int) -> list[Trial]:
     table = torch.randn(4 * rows, 4096, dtype=torch.bfloat16, device=device)
-    size = f"{rows * 4096 * 2 / 2**20:,.0f} MB"
     ids = torch.randperm(len(table), device=device)[:rows]
-    yield (
-        f"embedding_gather, {size}",
-        [_copying(lambda _: ops.embedding_gather(ids, table), table, ids)],
-    )
+    return [_copying(lambda _: ops.embedding_gather(ids, table), table, ids)]
 
+
+def _rebuild(device: str, rows: int) -> list[Trial]:
+    packed = torch.randn(4 * rows, 4096, dtype=torch.bfloat16, device=device)
     ends = torch.arange(rows + 1, dtype=torch.int32, device=device) * 4
     lengths = ends.diff()
-    args = table, ends, lengths, 0 * lengths, lengths, None, 4
-    yield (
-        f"rebuild_padding, {size}",
-        [_copying(lambda _: ops.rebuild_padding(*args), table, ends[1:] - 1)],
-    )
+    args = packed, ends, lengths, 0 * lengths, lengths, None, 4
+    return [_copying(lambda _: ops.rebuild_padding(*args), packed, ends[1:] - 1)]
 
 
-def mamba_decode(device: str, batch: int) -> Cases:
+def _attention(device: str, batch: int, keys: int) -> list[Trial]:
+    """One step with Llama 3 8B's heads. The floor moves as many bytes as the caches have."""
+    q = torch.randn(batch, 32, 128, dtype=torch.bfloat16, device=device)
+    caches = [torch.randn(batch, 8, keys, 128, dtype=q.dtype, device=device) for _ in range(2)]
+    k, v = (cache[:, :, -1].clone() for cache in caches)
+    ends = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    args = q, k, v, *caches, ends, ends[:-1], torch.full_like(ends[1:], keys - 1)
+
+    def attend(query: Any, *keys_and_values: Any) -> Any:
+        peer = torch.nn.functional.scaled_dot_product_attention
+        return peer(query[:, :, None], *keys_and_values, enable_gqa=True)[:, :, 0]
+
+    expected = attend(*(x[:2].double() for x in (q, *caches)))
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.cached_attention(*args),
+        "PyTorch": lambda _: attend(q, *caches),
+    }
+
+    def is_right(_: str, out: Any) -> bool:
+        return bool((out[:2] - expected).norm() < 1e-2 * expected.norm())
+
+    return [Trial(contenders, is_right, _copy_of(caches[0]))]
+
+
+def _mamba_decode(device: str, batch: int) -> list[Trial]:
     """One step of a Mamba-2 layer of 2.7B's size. The floor is a copy of the state."""
     heads, head_size, state_size = 80, 64, 128
 
@@ -101,5 +133,36 @@ def mamba_decode(device: str, batch: int) -> Cases:
     def is_right(_: str, out: Any) -> bool:
         return np.allclose(_to_numpy(out), expected, rtol=2**-7, atol=1e-3)
 
-    trial = Trial({OURS: lambda _: ops.selective_scan(*args)}, is_right, _copy_of(state))
-    yield f"selective_scan decode, B = {batch}", [trial]
+    return [Trial({OURS: lambda _: ops.selective_scan(*args)}, is_right, _copy_of(state))]
+
+
+def headline(device: str, sizes: Sizes) -> Work:
+    rows, keys = sizes.gathered_rows, sizes.keys
+    megabytes = rows * 4096 * 2 // 2**20
+    return {
+        **{
+            f"k = 50, p = 0.9, B = {b}": partial(_sampling, device, b, **TOP_K)
+            for b in sizes.batches
+        },
+        f"embedding_gather, {megabytes} MB": partial(_gather, device, rows),
+        f"rebuild_padding, {megabytes} MB": partial(_rebuild, device, rows),
+        f"attention, {keys:,} keys, B = 1": partial(_attention, device, 1, keys),
+    }
+
+
+def others(device: str, sizes: Sizes) -> Work:
+    kinds: dict[str, dict[str, Any]] = {
+        "p = 0.9": TOP_P,
+        "k = 50, mask, penalties": TOP_K | {"edited": True},
+        "flat, k = 50, p = 0.9": TOP_K | {"flat": True},
+        "flat, p = 0.9": TOP_P | {"flat": True},
+    }
+    work: Work = {
+        f"{kind}, B = {batch}": partial(_sampling, device, batch, **options)
+        for kind, options in kinds.items()
+        for batch in sizes.batches
+    }
+    keys, batch = sizes.keys, sizes.sequences
+    work[f"attention, {keys:,} keys, B = {batch}"] = partial(_attention, device, batch, keys)
+    work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
+    return work

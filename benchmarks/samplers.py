@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -68,7 +69,11 @@ def torch_sampler(logits: Any, top_k: int = 0, top_p: float = 1) -> Run:
 
 def flashinfer_samplers(logits: Any, top_k: int = 0, top_p: float = 1) -> dict[str, Run]:
     """FlashInfer's samplers, each from the logits and from ready float32 probabilities."""
-    from flashinfer import cake_sampling, sampling
+    from flashinfer import sampling
+
+    modules = {"FlashInfer": sampling}
+    if importlib.util.find_spec("flashinfer.cake_sampling"):  # only in recent releases
+        modules["Cake"] = importlib.import_module("flashinfer.cake_sampling")
 
     draws = {"FlashInfer": lambda probs: sampling.top_p_sampling_from_probs(probs, top_p)}
     if top_k:
@@ -76,10 +81,12 @@ def flashinfer_samplers(logits: Any, top_k: int = 0, top_p: float = 1) -> dict[s
             name: functools.partial(
                 module.top_k_top_p_sampling_from_probs, top_k=top_k, top_p=top_p
             )
-            for name, module in [("FlashInfer", sampling), ("Cake", cake_sampling)]
+            for name, module in modules.items()
         }
     softmax = functools.partial(sampling.softmax, logits, TEMPERATURE)
     ready = softmax()
+    for draw in draws.values():
+        draw(ready)
 
     def both(name: str, draw: Callable[[Any], Any]) -> dict[str, Run]:
         return {name: lambda _: draw(softmax()), f"{name}, no softmax": lambda _: draw(ready)}

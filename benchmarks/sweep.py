@@ -1,19 +1,21 @@
 """Times `sample` under each launch shape, beside the policy's choice: python -m benchmarks.sweep.
 
-The policy is choose_rows_launch, in csrc/ops/sampling/gpu_launch.cuh.
+The policy is launch_rows, in csrc/ops/sampling/gpu_launch.cuh.
 """
 
 from __future__ import annotations
 
 import os
+import sys
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
 from benchmarks import gpu_cases as cases
-from benchmarks.gpu import parse_arguments
-from benchmarks.harness import OURS, Cases, Run, Trial, measure, table
+from benchmarks.gpu import measure_all, parse_arguments
+from benchmarks.harness import OURS, Run, Times, Trial, table
 from benchmarks.logits import real_rows
 from benchmarks.samplers import TOP_K, TOP_P
 
@@ -28,29 +30,32 @@ def _launched_as(shape: str, run: Run) -> Run:
     return forced
 
 
-def _trials(device: str, widths: list[int], batches: list[int]) -> Cases:
-    for width in widths:
-        for batch in batches:
-            rows = np.resize(real_rows(width)[::-1], (batch, width))
-            for name, options in [("k = 50", TOP_K), ("p = 0.9", TOP_P)]:
-                trial = cases.sampling_trial(rows, device, **options)
-                run = trial.contenders[OURS]
-                forced = {f"{OURS} {shape}": _launched_as(shape, run) for shape in SHAPES}
-                yield (
-                    f"{name}, V = {width:,}, B = {batch}",
-                    [Trial({OURS: run} | forced, trial.is_right)],
-                )
+def _trials(device: str, width: int, batch: int, options: dict[str, Any]) -> list[Trial]:
+    trial = cases.sampling_trial(
+        np.resize(real_rows(width)[::-1], (batch, width)), device, **options
+    )
+    run = trial.contenders[OURS]
+    forced = {f"{OURS} {shape}": _launched_as(shape, run) for shape in SHAPES}
+    return [Trial({OURS: run} | forced, trial.is_right)]
+
+
+def _describe(times: Times) -> str:
+    best = "".join(f"- {case}: {min(row, key=row.__getitem__)}\n" for case, row in times.items())
+    return f"Columns are threads and cluster size.\n\n{table(times)}\nThe fastest:\n\n{best}"
 
 
 def main() -> None:
     args = parse_arguments(__doc__)
-    widths = [32_000] if args.rehearse else [32_000, cases.WIDTH, 262_144]
-    batches = [1] if args.rehearse else [1, 8, 16, 32, 64, 128, 512]
-    times = measure(_trials(args.device, widths, batches), args.timer)
-    best = "".join(f"- {case}: {min(row, key=row.__getitem__)}\n" for case, row in times.items())
-    report = f"## {args.title}\n\nColumns are threads and cluster size.\n\n{table(times)}"
-    (args.out / "sweep.md").write_text(f"{report}\nThe fastest:\n\n{best}", encoding="utf-8")
-    print(f"Written to {args.out}")
+    widths = [cases.WIDTH] if args.headline else [cases.WIDTH, 32_000, 262_144]
+    batches = [1, 32, 128] if args.headline else [1, 32, 128, 8, 16, 64, 512]
+    work: cases.Work = {
+        f"{name}, V = {width:,}, B = {batch}": partial(_trials, args.device, width, batch, options)
+        for width in ([32_000] if args.rehearse else widths)
+        for batch in ([1] if args.rehearse else batches)
+        for name, options in [("k = 50", TOP_K), ("p = 0.9", TOP_P)]
+    }
+    if measure_all(work, args, "sweep", _describe)[1]:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The benchmarks' own logic. Nothing here depends on how long anything takes."""
 
+import argparse
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -7,8 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
 
-from benchmarks import cpu_cases, gpu, harness, sweep
+from benchmarks import cpu_cases, gpu, harness, profiling, sweep
 from benchmarks.logits import GPT2_LOGITS
 from benchmarks.samplers import token_check
 
@@ -22,9 +25,57 @@ class Benchmarks(unittest.TestCase):
                 harness.measure([("case", [trial])], self.fail)
 
     def test_kernels_are_summed_by_call(self):
-        flush = ("vectorized_kernel<bitwise_not_kernel_cuda>", 80)
-        trace = [flush, ("softmax", 3), ("draw", 4), flush, ("sample", 5)]
-        self.assertEqual(gpu.sum_between_flushes(trace), [7, 5])
+        mark, flush = ("fd::(anonymous namespace)::update_kernel(fd::UpdateParams)", 2), ("max", 80)
+        trace = [
+            flush,
+            mark,
+            ("bitwise_not", 3),
+            ("max", 4),
+            mark,
+            flush,
+            mark,
+            ("sample", 5),
+            mark,
+        ]
+        self.assertEqual(profiling.sum_between_marks(trace), [7, 5])
+
+    def test_a_run_keeps_what_it_finished_and_resumes(self):
+        def good():
+            return [harness.Trial({harness.OURS: lambda _: torch.zeros(1)}, lambda *_: True)]
+
+        def stopped():
+            raise KeyboardInterrupt
+
+        with tempfile.TemporaryDirectory() as folder:
+            args = argparse.Namespace(out=Path(folder), resume=True, device="cpu", title="")
+            with self.assertRaises(KeyboardInterrupt):
+                gpu.measure_all({"a": good, "b": lambda: 1 / 0, "c": stopped}, args, "x", str)
+            self.assertRegex(Path(folder, "x.md").read_text(), "(?s)'a': .*Failed: b")
+            times, failed = gpu.measure_all({"a": stopped, "b": good, "c": good}, args, "x", str)
+        self.assertEqual((list(times), failed), (["a", "b", "c"], []))
+
+    def test_resumed_tests_skip_only_those_that_passed(self):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "test_two.py").write_text(
+                "import unittest\n"
+                "class Two(unittest.TestCase):\n"
+                "    def test_good(self): print('ran good')\n"
+                "    def test_bad(self):\n"
+                "        with self.subTest(): self.fail()\n"
+            )
+            command = [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-s",
+                "-p",
+                "tests.resume",
+                "--passed-file=x",
+            ]
+            runs = [subprocess.run(command, cwd=folder, capture_output=True) for _ in range(2)]
+        self.assertEqual(
+            [(run.returncode, b"ran good" in run.stdout) for run in runs], [(1, True), (1, False)]
+        )
 
     def test_the_gpu_benchmarks_run_on_the_cpu(self):
         for module, report, case in [
@@ -44,5 +95,5 @@ class Benchmarks(unittest.TestCase):
             cpu_cases.decode_step,
             cpu_cases.between_matmuls,
         ]:
-            times = harness.measure(make(inputs), gpu.rehearsal_times)
+            times = harness.measure(make(inputs), lambda runs: harness.wall_times(runs, 1, 0))
             self.assertIn("| ours | floor |", harness.table(times))

@@ -17,7 +17,16 @@ import paddle.distributed as dist
 
 from fastdeploy._dispatch import Tensor
 from fastdeploy.distributed import _nccl
-from fastdeploy.distributed._pieces import copy, cut, is_empty, join, pad_rows, reshape, spans
+from fastdeploy.distributed._pieces import (
+    copy,
+    cut,
+    empty_like,
+    is_empty,
+    join,
+    pad_rows,
+    reshape,
+    spans,
+)
 
 # A group from `paddle.distributed.new_group`, or None.
 Group: TypeAlias = Any
@@ -48,9 +57,10 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     tensor = tensor.detach().contiguous()
     if size(group) == 1:
         return tensor.unsqueeze(0)
-    gathered = paddle.empty([size(group), *tensor.shape], tensor.dtype)
+    gathered = empty_like(tensor, [size(group), *tensor.shape])
     if not is_empty(tensor):
-        dist.stream.all_gather(gathered, tensor, group=group)
+        gather = _nccl.all_gather if _is_nccl(group) else dist.stream.all_gather
+        gather(gathered, tensor, group=group)
     return gathered
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import paddle
 
+from fastdeploy._device import device_of, on_device
 from fastdeploy._dispatch import Tensor
 
 
@@ -25,9 +26,20 @@ def is_empty(tensor: Tensor) -> bool:
     return 0 in tensor.shape
 
 
+def empty_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Of `tensor`'s dtype and on its device, which need not be the current one."""
+    with on_device(device_of(tensor)):
+        return paddle.empty(shape, tensor.dtype)
+
+
+def zeros_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    with on_device(device_of(tensor)):
+        return paddle.zeros(shape, tensor.dtype)
+
+
 def cut(tensor: Tensor, span: range, dim: int = 0) -> Tensor:
     if is_empty(tensor) or not span:
-        return paddle.empty(_resized(tensor, dim, len(span)), tensor.dtype)
+        return empty_like(tensor, _resized(tensor, dim, len(span)))
     return paddle.slice(tensor, [dim], [span.start], [span.stop])
 
 
@@ -35,7 +47,7 @@ def join(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
     if full := [piece for piece in pieces if not is_empty(piece)]:
         return paddle.concat(full, dim)
     length = sum(piece.shape[dim] for piece in pieces)
-    return paddle.empty(_resized(pieces[0], dim, length), pieces[0].dtype)
+    return empty_like(pieces[0], _resized(pieces[0], dim, length))
 
 
 def copy(tensor: Tensor) -> Tensor:
@@ -45,14 +57,14 @@ def copy(tensor: Tensor) -> Tensor:
 
 def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     # To Paddle's reshape, a size of 0 can mean "as it was".
-    return paddle.empty(shape, tensor.dtype) if 0 in shape else tensor.reshape(shape)
+    return empty_like(tensor, shape) if 0 in shape else tensor.reshape(shape)
 
 
 def pad_rows(tensor: Tensor, rows: int) -> Tensor:
     """`tensor`, with zero rows added up to `rows`."""
     if tensor.shape[0] == rows:
         return tensor
-    return join([tensor, paddle.zeros(_resized(tensor, 0, rows - tensor.shape[0]), tensor.dtype)])
+    return join([tensor, zeros_like(tensor, _resized(tensor, 0, rows - tensor.shape[0]))])
 
 
 def _resized(tensor: Tensor, dim: int, length: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from fastdeploy._device import device_of, on_device
 from fastdeploy._dispatch import Tensor
 from fastdeploy.distributed import _collectives as collectives
 from fastdeploy.distributed._agreement import Agreement
@@ -102,7 +103,9 @@ class _ByColumn(_Lookup):
         ids = paddle.unique(self.ids)
         parts = collectives.all_gather(embedding_norms(ids, local, norm_type), self.group)
         # A row's norm is the norm of its parts' norms, but for p = 0, which counts and so adds.
-        norms = embedding_norms(paddle.arange(len(ids)), parts.transpose([1, 0]), norm_type or 1)
+        with on_device(device_of(ids)):
+            rows = paddle.arange(len(ids))
+        norms = embedding_norms(rows, parts.transpose([1, 0]), norm_type or 1)
         embedding_renorm(ids, local, max_norm, norms=norms)
 
     def forward(self, local: Tensor) -> Tensor:

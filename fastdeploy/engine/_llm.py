@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from fastdeploy._checks import check_int
+from fastdeploy._device import on_device
 from fastdeploy.engine._outputs import RequestOutput, StreamOutput
 from fastdeploy.engine._prompts import Params, PromptReader, Prompts
 from fastdeploy.engine._request import Request
 from fastdeploy.engine._scheduler import Scheduler
-from fastdeploy.models._device import on_device
 from fastdeploy.models._pretrained import blueprint_of, load_model
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ import paddle
 from paddle import nn
 
 from fastdeploy._checks import check_choice, check_int
+from fastdeploy._device import device_of, on_device, require_gpu
 from fastdeploy._dispatch import Tensor
 from fastdeploy.models._config import TransformerConfig, attention_head_dim
 from fastdeploy.models._decoder import Decoder, Embedding
-from fastdeploy.models._device import device_of, on_device, require_gpu
 from fastdeploy.models._inference_params import InferenceParams
 from fastdeploy.models._mask import hidden_keys
 from fastdeploy.models._mixer import MambaMixer

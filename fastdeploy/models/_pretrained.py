@@ -31,7 +31,7 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
     Args:
         name: A folder in transformers' format, or a model's name on the Hugging Face hub.
         dtype: "float32", "float16" or "bfloat16". "auto" is float32 on the CPU, where no other
-            works, and the checkpoint's own on a GPU.
+            works, and the checkpoint's own on a GPU, or float32 if the card lacks bfloat16.
 
     Returns:
         A `GPTModel` or a `MambaModel`.
@@ -97,10 +97,14 @@ def _choose_dtype(dtype: str, options: Options) -> str:
         if dtype not in ("auto", "float32"):
             raise ValueError(f"dtype {dtype} needs a GPU: on the CPU Paddle multiplies in float32")
         return "float32"
+    has_bfloat16 = paddle.device.cuda.get_device_capability()[0] >= 8
+    if dtype == "bfloat16" and not has_bfloat16:
+        raise ValueError("dtype bfloat16 needs a GPU of compute capability 8.0 or more")
     if dtype != "auto":
         return dtype
     saved = options.get("dtype", options.get("torch_dtype"))
-    return saved if saved in DTYPES else "float32"
+    # float16 would halve the memory, but a model trained in bfloat16 can overflow it.
+    return saved if saved in DTYPES and (saved != "bfloat16" or has_bfloat16) else "float32"
 
 
 def _merge_tied_head(stored: dict[str, str], tensors: Tensors, blueprint: Blueprint) -> bool:

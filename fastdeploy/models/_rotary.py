@@ -11,8 +11,8 @@ import paddle
 from numpy.typing import NDArray
 
 from fastdeploy._checks import check_choice, check_real
+from fastdeploy._device import device_of
 from fastdeploy._dispatch import Tensor
-from fastdeploy.models._device import device_of
 
 _SCALING_KEYS = {
     "linear": {"factor"},

@@ -5,6 +5,7 @@ That proves the buffers, split sizes and order that we hand to Paddle, but not N
 
 import contextlib
 import inspect
+import os
 import unittest
 from unittest import mock
 
@@ -13,6 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 from fastdeploy.distributed import _collectives as collectives
+from fastdeploy.distributed import _nccl
 from tests.distributed import test_collectives, test_sharded_embedding
 from tests.distributed.launch import WORLD_SIZE, on_ranks
 
@@ -48,6 +50,27 @@ def as_if_on_nccl():
     assert first.called and second.called
 
 
+@contextlib.contextmanager
+def another_device_current():
+    """Plays a current device that the CPU tensors are not on, where nothing may be made."""
+    devices = ["gpu:1"]
+
+    def only_on_the_cpu(make):
+        def checked(*args):
+            assert devices[-1] == "cpu"
+            return make(*args)
+
+        return checked
+
+    makers = {name: only_on_the_cpu(getattr(paddle, name)) for name in ["empty", "zeros"]}
+    with (
+        mock.patch("fastdeploy.distributed._pieces.paddle", wraps=paddle, **makers),
+        mock.patch.multiple(paddle, get_device=lambda: devices[-1], set_device=devices.append),
+    ):
+        yield
+    assert "cpu" in devices
+
+
 class NcclPathTest(unittest.TestCase):
     def test_the_stand_ins_take_arguments_in_paddles_order(self):
         for stand_in in [reduce_scatter, alltoall_single]:
@@ -55,6 +78,20 @@ class NcclPathTest(unittest.TestCase):
             paddles = list(inspect.signature(getattr(dist.stream, stand_in.__name__)).parameters)
             self.assertEqual(paddles[: len(ours)], ours)
             self.assertIn(group, paddles)
+
+    def test_a_rank_that_never_answers(self):
+        task = mock.Mock(is_completed=lambda: False)
+        with (
+            mock.patch.object(dist.stream, "all_gather", return_value=task),
+            mock.patch.dict(os.environ, PADDLE_PG_TIMEOUT="20"),
+            self.assertRaisesRegex(RuntimeError, r"did not answer within 0\.02 s"),
+        ):
+            _nccl.all_gather(None, None, None)
+
+    @on_ranks
+    def test_buffers_are_made_on_the_inputs_device(self):
+        with as_if_on_nccl(), another_device_current():
+            test_collectives.check_uneven_collectives(dist.get_rank())
 
     @on_ranks
     def test_split_sizes_and_order(self):

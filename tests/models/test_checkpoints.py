@@ -13,6 +13,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
+from fastdeploy.models._pretrained import _choose_dtype
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -212,3 +213,16 @@ def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
     wide.load_state_dict(paddle.load(str(tmp_path / "saved")))
     expected = oracle.logits(theirs.float(), IDS)
     np.testing.assert_allclose(wide(paddle.to_tensor(IDS)).numpy(), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("major", "saved", "chosen"),
+    [(7, "bfloat16", "float32"), (7, "float16", "float16"), (8, "bfloat16", "bfloat16")],
+)
+def test_auto_picks_a_dtype_that_the_card_has(monkeypatch, major, saved, chosen):
+    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda: (major, 5))
+    assert _choose_dtype("auto", {"dtype": saved}) == chosen
+    if major < 8:
+        with pytest.raises(ValueError, match="bfloat16 needs a GPU of compute capability 8"):
+            _choose_dtype("bfloat16", {})

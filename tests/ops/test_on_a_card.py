@@ -1,11 +1,14 @@
 """What the emulator cannot show: real streams, CUDA graphs, and CuPy's arrays."""
 
 import importlib.util
+import os
 import unittest
 
 import numpy as np
 
+from benchmarks.logits import real_rows
 from fastdeploy.ops.gpu import embedding_gather, sample
+from tests.ops.test_sample_launch import every_option
 from tests.parity import OpTest, i64, on_backends
 
 OPTIONS = {"top_k": 50, "top_p": 0.9}
@@ -25,19 +28,28 @@ class CardTest(OpTest):
             table.fill_(3)
             self.assertEqual(self.get(embedding_gather(ids, table)).tolist(), [[3] * 8])
 
+    @unittest.skipIf("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, "a capture needs the cache")
     @on_backends("torch-gpu")
     def test_a_graph_draws_anew_as_positions_advance(self):
-        torch = self.backend.torch
-        arrays = self.logits(), i64([5, 6, 7, 8]), i64([0] * 4)
-        logits, seeds, positions = map(self.put, arrays)
-        sample(logits, seed=seeds, position=positions, **OPTIONS)
+        torch, rows = self.backend.torch, real_rows()
+        options = every_option(rows) | dict(seed=np.arange(len(rows)))
+        logits, position = self.put(rows), self.put(np.zeros(len(rows), np.int64))
+        placed = {name: self.put(value) for name, value in options.items()}
+        sample(logits, position=position, **placed)  # loads the kernel, which a capture may not
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            tokens = sample(logits, seed=seeds, position=positions, **OPTIONS)
-            positions += 1
-        for position in range(3):
+            ids = sample(logits, position=position, **placed)
+            position += 1
+        for step in range(8):
             graph.replay()
-            expected = sample(arrays[0], seed=arrays[1], position=position, **OPTIONS)
-            self.assert_same(self.get(tokens), expected)
+            self.assert_same(self.get(ids), self.check(sample, rows, position=step, **options))
+
+    @on_backends("torch-gpu")
+    def test_pinned_tensors_and_the_last_card(self):
+        torch = self.backend.torch
+        table = torch.arange(6.0, device=f"cuda:{torch.cuda.device_count() - 1}").view(3, 2)
+        out = embedding_gather(torch.tensor([2]).pin_memory(), table)
+        self.assertEqual((out.device, out.tolist()), (table.device, [[4, 5]]))
+        self.assertEqual(torch.cuda.current_device(), 0)
 
     @unittest.skipUnless(importlib.util.find_spec("cupy"), "needs CuPy")
     @on_backends("torch-gpu")

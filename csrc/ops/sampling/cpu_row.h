@@ -2,6 +2,8 @@
 // only the list once that holds every token in question.
 #pragma once
 
+#include <vector>
+
 #include "cpu/threads.h"
 #include "ops/sampling/cpu_race.h"
 #include "ops/sampling/cpu_scan.h"
@@ -13,8 +15,7 @@ class CpuRow {
  public:
   explicit CpuRow(const RowsShape& shape)
       : tiles_(shape),
-        floats_(uninitialised<float>(2 * (shape.max_tiles() + kTileSize))),
-        peaks_(floats_.get()),
+        peaks_(reserve(2 * (shape.max_tiles() + kTileSize))),
         spare_(peaks_ + shape.max_tiles() + kTileSize) {}
 
   Key scan(const RowInput& input) {
@@ -40,6 +41,7 @@ class CpuRow {
 
   bool continue_alone() const { return true; }
   bool leads() const { return true; }
+  int width() const { return static_cast<int>(tiles_.input().values.size); }
 
   template <class T, int kCount>
   void look_up(const PerRow<T> (&options)[kCount], int64_t item, T (&values)[kCount]) const {
@@ -185,6 +187,13 @@ class CpuRow {
   }
 
  private:
+  // A thread has one row at a time. A block this large would take malloc's slow path at every call.
+  static float* reserve(size_t count) {
+    thread_local std::vector<float> floats;
+    if (floats.size() < count) floats.resize(count);
+    return floats.data();
+  }
+
   FD_SHARED Floats peaks(int first_tile) const { return load_floats(peaks_ + first_tile); }
 
   // A summit is the highest of several peaks. With eight times k of them, few of the best k peaks
@@ -214,7 +223,6 @@ class CpuRow {
   }
 
   CpuTiles tiles_;
-  const std::unique_ptr<float[]> floats_;
   float* const peaks_;  // padded with -inf to a multiple of 64
   float* const spare_;  // summits, and then from the first race on, each tile's bound on luck
   bool has_luck_ = false;

@@ -16,31 +16,33 @@ struct DrawOptions {
   FD_SHARED bool weighs_row() const { return top_p < 1 && top_k == 0 && !is_greedy(); }
 };
 
-// Says which tokens top-p keeps, of those from `mass_floor` up. The answer is always that of the
+struct TopPRule {
+  Key best;
+  Key mass_floor;  // `p` is a part of the mass from here up
+  float p;
+};
+
+// Says which tokens top-p keeps. The answer is always that of the
 // exact masses, but about 99 in 100 are clear from estimates.
 template <class Row, class Weights>
 class TopP {
  public:
-  FD_TWIN TopP(Row& row, const Weights& weights, Key mass_floor, float p)
-      : row_(row),
-        weights_(weights),
-        mass_floor_(mass_floor),
-        p_(p),
-        is_partial_(mass_floor == kLowestFloor) {}
+  FD_TWIN TopP(Row& row, const Weights& weights, const TopPRule& rule)
+      : row_(row), weights_(weights), rule_(rule), is_partial_(rule.mass_floor == kLowestFloor) {}
 
   // Whether it keeps a token that comes straight after those from `floor` up.
   FD_TWIN bool keeps_next(Key floor) {
     // It does if before * (1 - p) < after * p.
-    const float before = estimate(floor), bar = before * (1 - p_);
+    const float before = estimate(floor), bar = before * (1 - rule_.p);
     while (true) {
       if (rough_total_ == 0) {
-        rough_total_ = estimate(is_partial_ ? weights_.likely_floor() : mass_floor_);
+        rough_total_ = estimate(is_partial_ ? weights_.likely_floor() : rule_.mass_floor);
       }
       const float after = rough_total_ - before,
                   rounding = rough_total_ * Rough<Weights>::kMostRounding;
-      if (bar * Rough<Weights>::kMostFactor < (after - rounding) * p_) return true;
+      if (bar * Rough<Weights>::kMostFactor < (after - rounding) * rule_.p) return true;
       if (!is_partial_) {
-        return bar <= (after + rounding) * p_ * Rough<Weights>::kMostFactor &&
+        return bar <= (after + rounding) * rule_.p * Rough<Weights>::kMostFactor &&
                keeps_next_exactly(floor);
       }
       is_partial_ = false;
@@ -54,19 +56,17 @@ class TopP {
   }
 
   FD_TWIN bool keeps_next_exactly(Key floor) {
-    if (total_ == 0) total_ = row_.weigh(mass_floor_, weights_);
-    return static_cast<double>(row_.weigh(floor, weights_)) < p_ * static_cast<double>(total_);
+    const double total = static_cast<double>(row_.weigh(rule_.mass_floor, weights_));
+    return static_cast<double>(row_.weigh(floor, weights_)) < rule_.p * total;
   }
 
   Row& row_;
   const Weights& weights_;
-  const Key mass_floor_;
-  const float p_;
+  const TopPRule& rule_;
   // A row's likely tokens lie in few tiles and hold most of its mass, so their sum settles most
   // draws. The rest is weighed only if it could matter.
   bool is_partial_;
   float rough_total_ = 0;
-  Mass total_ = 0;
 };
 
 // Races until the winner is inside top-p. A winner outside it takes every lower rank with it, so
@@ -75,13 +75,14 @@ class TopP {
 //
 // `first_above(key)` is the floor of the tokens that count as ranked before `key`.
 template <class Row, class Weights, class FirstAbove>
-FD_TWIN Key race_within_top_p(Row& row, const Track<Weights>& track, Key best, Key floor,
-                              Key mass_floor, float p, FirstAbove first_above) {
-  TopP<Row, Weights> top_p(row, track.weights, mass_floor, p);
+FD_TWIN Key race_within_top_p(Row& row, const Track<Weights>& track, Key floor,
+                              const TopPRule& given, FirstAbove first_above) {
+  const TopPRule& rule = row.keep(given);
+  TopP<Row, Weights> top_p(row, track.weights, rule);
   while (true) {
     const Key winner = row.race(floor, track).key;
     floor = first_above(winner);
-    if (p == 1 || floor > best || top_p.keeps_next(floor)) return winner;
+    if (rule.p == 1 || floor > rule.best || top_p.keeps_next(floor)) return winner;
   }
 }
 
@@ -96,7 +97,7 @@ FD_TWIN int64_t draw(Row& row, Key best, const DrawOptions& options, FindKth fin
       options.clocks,
       options.min_p < kSmallestNormal ? -kInfinity : exact_log2(options.min_p)});
   const Key floor = options.top_k > 0 ? find_kth(options.top_k) : kLowestFloor;
-  return id_of(race_within_top_p(row, track, best, floor, floor, options.top_p,
+  return id_of(race_within_top_p(row, track, floor, {best, floor, options.top_p},
                                  [](Key key) { return key + 1; }));
 }
 

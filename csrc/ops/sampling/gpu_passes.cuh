@@ -1,7 +1,7 @@
-// The passes over a row's tiles that follow the scan. Most return one thread's part of an answer.
+// The passes over a row's tiles that follow the scan.
 //
-// Each is a function of its own. A kernel then fits 64 registers, holds each pass once, and never
-// fetches the code of those that its row does not need.
+// What they share, and what few rows need, is in functions that stay out of line. The passes that
+// call those are inline: with calls within calls, a kernel would not fit its 64 registers.
 #pragma once
 
 #include "ops/sampling/gpu_list.cuh"
@@ -106,16 +106,18 @@ __device__ __noinline__ inline void list_summits_of_ids() {
   }
 }
 
-__device__ __forceinline__ Mass count_agenda(int agenda_size, Key floor) {
+__device__ __forceinline__ int count_in_tiles(int blocks, Key floor) {
+  const int agenda_size = set_agenda_to_floor(blocks, floor);
   const Cut cut(floor);
   int count = 0;
   for_each_chunk(agenda_size,
                  [&](const Chunk& chunk, int) { count += count_bits(chunk.admitted_by(cut)); });
-  return count;
+  return static_cast<int>(Tally::reduce<AddMasses>(blocks, Mass(count)));
 }
 
 template <class Weights>
-__device__ __forceinline__ Mass weigh_agenda(int agenda_size, Key floor, const Weights weights) {
+__device__ __forceinline__ Mass weigh_tiles(int blocks, Key floor, const Weights weights) {
+  const int agenda_size = set_agenda_to_floor(blocks, floor);
   const Cut cut(floor);
   Mass total = 0;
   for_each_chunk(agenda_size, [&](const Chunk& chunk, int) {
@@ -127,7 +129,7 @@ __device__ __forceinline__ Mass weigh_agenda(int agenda_size, Key floor, const W
     }
     total += sum.total();
   });
-  return total;
+  return Tally::reduce<AddMasses>(blocks, total);
 }
 
 // Returns the whole block's census, and is a barrier. `has_end` says that some key is above.

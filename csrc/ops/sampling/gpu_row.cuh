@@ -43,6 +43,8 @@ class GpuRow {
 
   __device__ __forceinline__ static bool leads() { return threadIdx.x == 0 && cluster_rank() == 0; }
 
+  __device__ __forceinline__ static int width() { return the_row().width; }
+
   // A lane for each, so that the loads wait side by side.
   template <class T, int kCount>
   __device__ __forceinline__ static void look_up(const PerRow<T> (&options)[kCount], int64_t item,
@@ -65,16 +67,12 @@ class GpuRow {
     for (int i = cluster_rank() * blockDim.x + threadIdx.x; i < count; i += step) body(i);
   }
 
-  __device__ __forceinline__ static int count(Key floor) {
-    const Mass own = count_agenda(set_agenda_to_floor(blocks(), floor), floor);
-    return static_cast<int>(Tally::reduce<AddMasses>(blocks(), own));
-  }
+  __device__ __forceinline__ static int count(Key floor) { return count_in_tiles(blocks(), floor); }
 
   template <class Weights>
   __device__ __forceinline__ static Mass weigh(Key floor, const Weights weights) {
     if (floor >= progress().listed_from) return weigh_list(progress().list_size, floor, weights);
-    const Mass own = weigh_agenda(set_agenda_to_floor(blocks(), floor), floor, weights);
-    return Tally::reduce<AddMasses>(blocks(), own);
+    return weigh_tiles(blocks(), floor, weights);
   }
 
   // The track has been kept.

@@ -36,8 +36,9 @@ struct RejectionParams {
       const Key kth = has_top_k ? last_tie(kth_key(row, static_cast<int>(k), best)) : kNoKey;
       const auto& track = row.keep(Track<ProbabilityWeights>{
           {value_of(best)}, {static_cast<uint64_t>(seed), 0, static_cast<uint32_t>(item)}});
-      id = id_of(race_within_top_p(row, track, best, greater(kth, kPositiveFloor), kLowestFloor,
-                                   lesser(p, 1.0f), [](Key key) { return first_tie(key) + 1; }));
+      id = id_of(race_within_top_p(row, track, greater(kth, kPositiveFloor),
+                                   {best, kLowestFloor, lesser(p, 1.0f)},
+                                   [](Key key) { return first_tie(key) + 1; }));
     }
     if (row.leads()) ids.set(item, id);
   }

@@ -5,6 +5,7 @@
 //
 //   Key scan(input)             reads the row once, keeps tiles' peaks, and returns the best key
 //   bool continue_alone()       false in the GPU blocks that only helped so far, which must return
+//   int width()                 how many ids the row has
 //   int count(floor)            how many tokens a floor admits
 //   Mass weigh(floor, weights)  their mass
 //   Entrant race(floor, track)  the one with the highest score; a row has one track, and floors
@@ -122,6 +123,7 @@ FD_TWIN KeyRange narrow(Row& row, KeyRange range, int count, int rank) {
 template <class Row>
 FD_TWIN Key kth_key(Row& row, int k, Key best) {
   KeyRange known{row.floor_from_peaks(k), best + 1}, tried = known;
+  if (k > kListSize && known.floor == kLowestFloor) tried.spacing = spacing_for(row.width());
   while (true) {
     const auto [above, within] = row.collect(tried);
     const int rank = k - above;

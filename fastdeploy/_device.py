@@ -1,4 +1,4 @@
-"""Making tensors where a model lives, which need not be Paddle's current device."""
+"""Making tensors where a model or an input lives, which need not be Paddle's current device."""
 
 from __future__ import annotations
 
