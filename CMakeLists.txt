@@ -7,8 +7,10 @@ include(cmake/options.cmake)
 include(cmake/cuda.cmake)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
-  OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(NOT pybind11_DIR)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+    OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -25,7 +27,7 @@ file(GLOB simd_sources CONFIGURE_DEPENDS csrc/ops/*/*_simd.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
 
 # Most files are small, and these headers take longer to compile than the rest of such a file.
-set(slow_headers <algorithm> <cmath> <memory> <optional> <span> <sstream> <vector>)
+set(slow_headers <algorithm> <cmath> <memory> <optional> <span> <stdexcept> <string> <vector>)
 
 add_library(cpu_kernels OBJECT ${cpu_sources} ${simd_sources})
 target_precompile_headers(cpu_kernels PRIVATE ${slow_headers})
@@ -60,8 +62,8 @@ add_library(dlpack_binding OBJECT csrc/bindings/dlpack.cc)
 target_link_libraries(dlpack_binding PUBLIC pybind11::module)
 set_target_properties(dlpack_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-pybind11_add_module(dlpack NO_EXTRAS csrc/bindings/dlpack_module.cc)
-target_link_libraries(dlpack PRIVATE dlpack_binding fastdeploy_kernels)
+pybind11_add_module(dlpack NO_EXTRAS $<TARGET_OBJECTS:dlpack_binding>)
+target_link_libraries(dlpack PRIVATE fastdeploy_kernels)
 install(TARGETS fastdeploy_kernels dlpack DESTINATION fastdeploy_native)
 
 include(cmake/paddle.cmake)

@@ -81,7 +81,7 @@ def penalties(inputs: Inputs) -> Cases:
     """The drop-in op, with 512 ids of history. Its floor is the same call in float32."""
     history = np.random.default_rng(0).integers(WIDTH, size=(1, 512))
     length, zero, none = (np.array([x]) for x in (512, 0, -1))
-    scores = [np.float32([x]) for x in (1.01, 0.1, 0.1, samplers.TEMPERATURE)]
+    scores = [np.array([x], np.float32) for x in (1.01, 0.1, 0.1, samplers.TEMPERATURE)]
 
     def penalise(op: Any, logits: Array) -> Any:
         rest = *scores, none, length, zero, zero

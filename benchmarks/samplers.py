@@ -75,6 +75,7 @@ def flashinfer_samplers(logits: Any, top_k: int = 0, top_p: float = 1) -> dict[s
     if importlib.util.find_spec("flashinfer.cake_sampling"):  # only in recent releases
         modules["Cake"] = importlib.import_module("flashinfer.cake_sampling")
 
+    draws: dict[str, Callable[[Any], Any]]
     draws = {"FlashInfer": lambda probs: sampling.top_p_sampling_from_probs(probs, top_p)}
     if top_k:
         draws = {

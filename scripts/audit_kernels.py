@@ -1,52 +1,94 @@
-"""Checks nvcc's output: no spills or local arrays, and 16-byte global loads on the token path.
+"""Holds nvcc's machine code to the budgets in docs/performance.md: audit_kernels.py LIBRARY.
 
-Its arguments are a library with uncompressed PTX and the log of building it under `-Xptxas=-v`,
-as `scripts/check_cuda_build` makes them.
+The library is built for sm_80 and sm_90, as `scripts/check_cuda_build` does it. cuobjdump and
+nvdisasm must be on PATH.
 """
 
-import re
-import subprocess
+from __future__ import annotations
+
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+import machine_code as sass
+from machine_code import Kernel
 
 TARGETS = {"sm_80", "sm_90"}
-WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.[bfsu]32|v2\.[bfsu]64)")
-STACK_FRAME = re.compile(r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame", re.DOTALL)
-
-# The kernels of the token path that stream rows of floats, in any dtype.
-STREAMING = [
-    "copy_rows_kernel<fd::Gather",
-    "copy_rows_kernel<fd::Rebuild",
-    "penalty_kernel",
-    "::rows_kernel",
-]
+SAMPLERS, SAMPLE = "::rows_kernel", "rows_kernel<fd::SampleParams"
+GATHER, REBUILD = "copy_rows_kernel<fd::Gather", "copy_rows_kernel<fd::Rebuild"
 # The one kernel that may spill runs between collectives, which take far longer.
 MAY_SPILL = "ShardParams"
 
 
-def read_ptx(library: Path) -> dict[tuple[str, str], str]:
-    """The PTX of each kernel, by its mangled name and its target."""
-    found = {}
-    for module in re.findall(r"\.target sm_[^\0]*", library.read_bytes().decode("latin-1")):
-        target = module.split(maxsplit=2)[1]
-        for entry in module.split(".entry ")[1:]:
-            found[entry.partition("(")[0], target] = entry
-    return found
+class Budget(NamedTuple):
+    kernels: str  # a part of their names
+    what: str
+    measure: Callable[[Kernel], float]
+    least: float = 0
+    most: float = float("inf")
 
 
-def main(library: Path, log: Path) -> bool:
-    kernels = read_ptx(library)
-    stacks = {(name, sm): int(size) for name, sm, size in STACK_FRAME.findall(log.read_text())}
-    if {target for _, target in kernels} != TARGETS or stacks.keys() != kernels.keys():
-        sys.exit(f"{library} and {log} must describe the same kernels, for {sorted(TARGETS)}")
+def _scan(kernel: Kernel) -> sass.Code:
+    """The loop over a dense bfloat16 row with no edits."""
+    functions = kernel.functions()
+    (name,) = (name for name in functions if "DenseRun<fd::BFloat16, false>" in name)
+    return sass.loop_around_loads(functions[name])
 
-    names = subprocess.check_output(["c++filt", *(name for name, _ in kernels)], text=True)
-    faults = [f"no kernel is named {part}" for part in STREAMING if part not in names]
-    for ((mangled, target), ptx), name in zip(kernels.items(), names.splitlines(), strict=True):
-        if any(part in name for part in STREAMING) and not WIDE_LOAD.search(ptx):
-            faults.append(f"{target}: no 16-byte global load in {name}")
-        if (size := stacks[mangled, target]) and MAY_SPILL not in name:
-            faults.append(f"{target}: {size} bytes of spills or local arrays in {name}")
+
+def _scan_instructions(kernel: Kernel) -> float:
+    loop = _scan(kernel)
+    return sass.count_instructions(loop) / (8 * sum(line.startswith("LDG") for line in loop))
+
+
+def _in_flight(size: int) -> Callable[[Kernel], float]:
+    return lambda kernel: max(sass.loads_in_flight(c, size) for c in kernel.functions().values())
+
+
+def _body_kilobytes(kernel: Kernel) -> float:
+    return sass.count_instructions(kernel.functions()[""]) * sass.INSTRUCTION_BYTES / 1024
+
+
+BUDGETS = [
+    Budget("", "bytes of spills", lambda k: k.stack_bytes * (MAY_SPILL not in k.name), most=0),
+    Budget(SAMPLERS, "registers", lambda kernel: kernel.registers, most=64),
+    # kStaticRowBytes, which decides whether a workspace fits, and 1 KB that sm_90 counts as well.
+    Budget(SAMPLERS, "KB of static shared memory", lambda k: k.shared_bytes / 1024, most=35),
+    Budget(SAMPLERS, "16-byte loads in flight", lambda k: sass.loads_in_flight(_scan(k), 16), 8),
+    Budget(SAMPLERS, "instructions a logit in the scan", _scan_instructions, most=4.5),
+    Budget(SAMPLE, "KB of code outside its functions", _body_kilobytes, most=64),
+    Budget(GATHER, "registers", lambda kernel: kernel.registers, most=48),
+    Budget(GATHER, "16-byte loads in flight", _in_flight(16), 4),
+    Budget(REBUILD, "registers", lambda kernel: kernel.registers, most=48),
+    Budget(REBUILD, "16-byte loads in flight", _in_flight(16), 4),
+    Budget(REBUILD, "index loads in flight", _in_flight(4), 4),
+    Budget("penalty_kernel", "16-byte loads in flight", _in_flight(16), 1),
+]
+
+
+def audit(kernels: list[Kernel]) -> list[str]:
+    """Prints the range of each count, and returns the faults."""
+    faults = []
+    for budget in BUDGETS:
+        counts = {k: budget.measure(k) for k in kernels if budget.kernels in k.name}
+        if {kernel.target for kernel in counts} != TARGETS:
+            faults.append(f"no kernel named {budget.kernels} for each of {sorted(TARGETS)}")
+            continue
+        low, high = min(counts.values()), max(counts.values())
+        print(f"{budget.kernels or 'every kernel'}: {low:.3g} to {high:.3g} {budget.what}")
+        faults += [
+            f"{kernel.target}: {count:.3g} {budget.what} in {kernel.name}"
+            for kernel, count in counts.items()
+            if not budget.least <= count <= budget.most
+        ]
+    return faults
+
+
+def main(library: Path) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        kernels = sass.read_kernels(library, Path(folder))
+        faults = audit(kernels)
     print(*faults, f"{len(kernels)} compiled kernels, {len(faults)} faults", sep="\n")
     return bool(faults)
 

@@ -1,6 +1,7 @@
 """The base of the op tests: run a call on a back end, and compare it with its NumPy reference."""
 
 import functools
+import hashlib
 import os
 import unittest
 from unittest import mock
@@ -78,6 +79,12 @@ def _host(value):
     return value.array if isinstance(value, OnCpu) else value
 
 
+def _digest(value):
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    return value.shape, value.dtype.name, hashlib.sha1(value.tobytes()).digest()
+
+
 def _with_one_nan(array):
     return (
         np.where(array != array, array.dtype.type(np.nan), array)
@@ -88,6 +95,13 @@ def _with_one_nan(array):
 
 class OpTest(unittest.TestCase):
     backend = Backend()  # until on_backends sets one
+
+    def run(self, result=None):
+        self.references = {}
+        try:
+            return super().run(result)
+        finally:
+            self.references.clear()
 
     def put(self, value):
         if isinstance(value, OnCpu):
@@ -129,13 +143,19 @@ class OpTest(unittest.TestCase):
         values = dict(enumerate(args)) | kwargs
         arrays = [key for key, value in values.items() if isinstance(_host(value), np.ndarray)]
         ours = values | {key: self.put(values[key]) for key in arrays}
-        theirs = values | {key: _host(values[key]).copy() for key in arrays}
 
         def run(function, given):
             return function(*(given[i] for i in range(len(args))), **{k: given[k] for k in kwargs})
 
+        # A test makes the same calls on each back end, and the reference is the slowest part.
+        call = op.__name__, *((key, _digest(_host(value))) for key, value in values.items())
+        if call not in self.references:
+            theirs = values | {key: _host(values[key]).copy() for key in arrays}
+            self.references[call] = run(getattr(reference, op.__name__), theirs), theirs
+        expected, theirs = self.references[call]
+
         actual = self.get(run(op, ours))
-        self.assert_same(actual, run(getattr(reference, op.__name__), theirs), **(tolerance or {}))
+        self.assert_same(actual, expected, **(tolerance or {}))
         for key in arrays:
             self.assert_same(
                 self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {})

@@ -163,3 +163,6 @@ void bind_dlpack(py::module_& module) {
 }
 
 }  // namespace fd
+
+// Here, since a file of its own would compile all of pybind11 again for this line.
+PYBIND11_MODULE(dlpack, module) { fd::bind_dlpack(module); }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bindings/paddle_tensor.h"
+#include "core/error.h"
 #include "core/op.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/core/enforce.h"

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "core/error.h"
 #include "core/op.h"
 
 namespace fd {

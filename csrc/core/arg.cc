@@ -1,5 +1,7 @@
 #include "core/arg.h"
 
+#include <string>
+
 namespace fd {
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "core/error.h"
+#include "core/fail.h"
 #include "core/views.h"
 
 namespace fd {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/error.h"
 #include "core/op.h"
 #include "cpu/runtime.h"
 #include "cuda/runtime.h"

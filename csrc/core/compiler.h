@@ -11,6 +11,12 @@
 #define FD_TWIN __device__ __forceinline__
 #define FD_TWIN_CALLED __device__ __noinline__ inline
 #define FD_UNROLL _Pragma("unroll")
+#elif defined(__SANITIZE_ADDRESS__)
+// Instrumenting every inlined and unrolled copy takes far longer than the tests that use them.
+#define FD_SHARED inline
+#define FD_TWIN inline
+#define FD_TWIN_CALLED inline
+#define FD_UNROLL
 #else
 #define FD_SHARED __attribute__((always_inline)) inline
 #define FD_TWIN inline

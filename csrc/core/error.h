@@ -1,24 +1,16 @@
-// Errors, by the Python exception that they become.
+// What `fail` throws.
 #pragma once
 
-#include <sstream>
 #include <stdexcept>
 #include <string>
 
-namespace fd {
+#include "core/fail.h"
 
-enum class ErrorKind { kType, kValue, kRuntime };
+namespace fd {
 
 struct Error : std::runtime_error {
   Error(ErrorKind kind, const std::string& message) : runtime_error(message), kind(kind) {}
   ErrorKind kind;
 };
-
-template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(ErrorKind kind, const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Error(kind, message.str());
-}
 
 }  // namespace fd

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/dtype.h"
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 
 #ifdef __x86_64__
 // GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined.

@@ -1,10 +1,7 @@
 // Launching kernels. Grids and blocks have one dimension.
 #pragma once
 
-#include <map>
-#include <tuple>
-
-#include "core/error.h"
+#include "core/fail.h"
 #include "cuda/intrinsics.cuh"
 #include "cuda/runtime.h"
 
@@ -62,17 +59,7 @@ struct LaunchConfig : cudaLaunchConfig_t {
 
 // How many clusters of this shape the card runs at once. A cluster must lie within one group of
 // multiprocessors, whose sizes differ from card to card, and a shared card may have room for none.
-template <class Params>
-int resident_clusters(void (*kernel)(Params), const LaunchShape& shape, const Gpu& gpu) {
-  // Asking costs more than a launch, and a model asks about the same few shapes at every step.
-  thread_local std::map<std::tuple<void (*)(Params), int, int, int, int>, int> known;
-  const std::tuple key(kernel, gpu.ordinal(), shape.threads, shape.shared_bytes, shape.cluster);
-  if (const auto found = known.find(key); found != known.end()) return found->second;
-  int count;
-  const LaunchConfig config(shape, gpu);
-  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
-  return known[key] = count;
-}
+int resident_clusters(const void* kernel, const LaunchShape& shape, const Gpu& gpu);
 
 inline constexpr int kLargestCluster = 8;
 
@@ -85,7 +72,7 @@ LaunchShape spread_over_clusters(void (*kernel)(Params), const LaunchShape& shap
   for (int size = limits.has_clusters && shape.blocks > 0 ? wanted : 1; size > 1; size /= 2) {
     const LaunchShape spread{shape.blocks * size, shape.threads, shape.shared_bytes, size};
     if (spread.blocks <= limits.multiprocessors &&
-        shape.blocks <= resident_clusters(kernel, spread, gpu)) {
+        shape.blocks <= resident_clusters(reinterpret_cast<const void*>(kernel), spread, gpu)) {
       return spread;
     }
   }

@@ -1,5 +1,8 @@
 #include "cuda/runtime.h"
 
+#include <map>
+#include <tuple>
+
 #include "cuda/launch.cuh"
 
 namespace fd {
@@ -86,6 +89,17 @@ void Gpu::copy_to_host(void* to, const void* from, int64_t bytes) const {
   const auto stream = static_cast<cudaStream_t>(stream_);
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
   wait();
+}
+
+int resident_clusters(const void* kernel, const LaunchShape& shape, const Gpu& gpu) {
+  // Asking costs more than a launch, and a model asks about the same few shapes at every step.
+  thread_local std::map<std::tuple<const void*, int, int, int, int>, int> known;
+  const std::tuple key(kernel, gpu.ordinal(), shape.threads, shape.shared_bytes, shape.cluster);
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  int count;
+  const LaunchConfig config(shape, gpu);
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  return known[key] = count;
 }
 
 }  // namespace fd

@@ -12,3 +12,5 @@ target_compile_options(fastdeploy_emulator PRIVATE -O1 -fno-strict-aliasing -fcf
 target_link_libraries(fastdeploy_emulator PRIVATE dlpack_binding ${cpu_objects} Threads::Threads)
 target_link_options(fastdeploy_emulator PRIVATE LINKER:-Bsymbolic)
 set_target_properties(fastdeploy_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# Glue that is neither hot nor under test, and the slowest file to compile.
+set_source_files_properties(module.cc PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all" SKIP_PRECOMPILE_HEADERS ON)

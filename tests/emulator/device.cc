@@ -117,6 +117,14 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel,
+                                           const cudaLaunchConfig_t* config) {
+  if (!card().has_clusters) return refuse("the device has no clusters");
+  const bool fits = static_cast<int>(config->dynamicSmemBytes) <= known(kernel).dynamic_limit();
+  *count = fits ? resident(cluster_of(*config)) : 0;
+  return cudaSuccess;
+}
+
 namespace emulator {
 
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel) {
@@ -130,13 +138,6 @@ cudaError_t allow_dynamic_shared(const void* kernel, int bytes) {
     return refuse("the device has less shared memory");
   }
   known(kernel).allowed_bytes = bytes;
-  return cudaSuccess;
-}
-
-cudaError_t count_clusters(int* count, const void* kernel, const cudaLaunchConfig_t& config) {
-  if (!card().has_clusters) return refuse("the device has no clusters");
-  const bool fits = static_cast<int>(config.dynamicSmemBytes) <= known(kernel).dynamic_limit();
-  *count = fits ? resident(cluster_of(config)) : 0;
   return cudaSuccess;
 }
 

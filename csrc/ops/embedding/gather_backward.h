@@ -2,7 +2,7 @@
 // so every device and thread count gives the same bits.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/embedding/lookups.h"
 

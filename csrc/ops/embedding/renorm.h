@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/embedding/lookups.h"
 
@@ -44,9 +44,12 @@ struct MaxOrNan {
   }
 };
 
+// Long, and seldom needed.
+FD_TWIN_CALLED float power(float x, float p) { return powf(x, p); }
+
 // The p-norm of a row, whose `reduce(combine, term)` combines `term(|x|)` over its elements.
 template <class Row>
-FD_SHARED float norm_of(const Row& row, float p) {
+FD_TWIN float norm_of(const Row& row, float p) {
   const auto itself = [](float x) { return x; };
   if (p == 0) return row.reduce(Add{}, [](float x) { return x != 0 ? 1.0f : 0.0f; });
   if (p == 1) return row.reduce(Add{}, itself);
@@ -59,7 +62,7 @@ FD_SHARED float norm_of(const Row& row, float p) {
       p > 0 ? row.reduce(MaxOrNan{}, itself) : -row.reduce(MaxOrNan{}, [](float x) { return -x; });
   if (unit <= 0) return 0;
   if (!(unit < kInfinity) || fabsf(p) == kInfinity) return unit;
-  return unit * powf(row.reduce(Add{}, [=](float x) { return powf(x / unit, p); }), 1 / p);
+  return unit * power(row.reduce(Add{}, [=](float x) { return power(x / unit, p); }), 1 / p);
 }
 
 template <Isa>

@@ -1,7 +1,7 @@
 // activate: an MLP's activation, and its gate if it has one.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/layers/biased.h"
 

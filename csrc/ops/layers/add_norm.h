@@ -1,7 +1,7 @@
 // add_norm: adds a branch's output to the residual stream, and normalises it for the next branch.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/layers/biased.h"
 

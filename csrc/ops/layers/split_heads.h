@@ -1,7 +1,7 @@
 // split_heads: cuts a fused projection into queries, keys and values, with rotary positions.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/layers/biased.h"
 

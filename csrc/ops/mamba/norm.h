@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/views.h"
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 
 namespace fd {

@@ -1,7 +1,7 @@
 // What the raw logits say of a chosen token, and of the likeliest ones.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/sampling/row.h"
 

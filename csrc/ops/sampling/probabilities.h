@@ -1,7 +1,7 @@
 // FastDeploy's samplers, which start from probabilities. Their cuts go by value: ties all stay.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/sampling/draw.h"
 

@@ -1,7 +1,7 @@
 // `sample` and `verify_drafts`: whole rows of logits in, tokens out.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/sampling/options.h"
 

@@ -5,7 +5,7 @@
 // shard's part of the answer, and stops.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/sampling/options.h"
 

@@ -109,7 +109,6 @@ struct cudaLaunchConfig_t {
 namespace emulator {
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t allow_dynamic_shared(const void* kernel, int bytes);
-cudaError_t count_clusters(int* count, const void* kernel, const cudaLaunchConfig_t& config);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> body);
 }  // namespace emulator
@@ -123,12 +122,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ord
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address);
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
-
-template <class Params>
-cudaError_t cudaOccupancyMaxActiveClusters(int* count, void (*kernel)(Params),
-                                           const cudaLaunchConfig_t* config) {
-  return emulator::count_clusters(count, reinterpret_cast<const void*>(kernel), *config);
-}
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel,
+                                           const cudaLaunchConfig_t* config);
 
 template <class Params>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {

@@ -1,3 +1,0 @@
-#include "bindings/dlpack.h"
-
-PYBIND11_MODULE(dlpack, module) { fd::bind_dlpack(module); }
