@@ -54,7 +54,7 @@ class Cuts(SampleTest):
             self.check(sample, rows, top_k=k, top_p=0.5, seed=k)
             self.check(
                 top_k_renorm_probs,
-                np.exp(rows + f32(ids) / 2**17),
+                f32(np.exp(rows + ids / 2**17)),
                 i64([k] * 5),
                 tolerance=dict(rtol=1e-6),
             )
