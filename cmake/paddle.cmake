@@ -23,6 +23,8 @@ endif()
 
 pybind11_add_module(paddle_ops NO_EXTRAS
   csrc/bindings/paddle_module.cc csrc/bindings/paddle_custom_op.cc csrc/bindings/paddle_stream.cc)
+# Long to optimise, and its calls are lost in the cost of Paddle's executor.
+set_source_files_properties(csrc/bindings/paddle_custom_op.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(paddle_ops SYSTEM PRIVATE ${paddle_root}/include)
 # No search path is recorded for libpaddle: `import paddle` has loaded it by the time this module is.
 target_link_libraries(paddle_ops PRIVATE fastdeploy_kernels ${paddle_root}/base/libpaddle.so)

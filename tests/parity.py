@@ -75,6 +75,11 @@ def on_backends(*kinds):
     return decorate
 
 
+# For a test of what a kernel computes. On the CPU, Paddle and PyTorch reach the very kernels that
+# NumPy does, so they are left to the tests of how arguments and results pass through a binding.
+on_kernels = on_backends("numpy", "emulator", "paddle-gpu", "torch-gpu")
+
+
 def _host(value):
     return value.array if isinstance(value, OnCpu) else value
 

@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from benchmarks.logits import real_rows
 from fastdeploy.ops.gpu import min_p_sampling, rejection_top_p_sampling, top_k_renorm_probs
-from tests.parity import LAYOUTS, OpTest, f32, i64, on_backends
+from tests.parity import LAYOUTS, OpTest, f32, i64, on_backends, on_kernels
 
 EXAMPLE = f32([[0.5, 0.3, 0.1, 0.1]])
 REAL = softmax(real_rows()[::2], axis=1)
@@ -19,27 +19,27 @@ class Rejection(OpTest):
         probs, top_p = np.tile(f32(probs), (count, 1)), f32([top_p] * count)
         return self.check(rejection_top_p_sampling, probs, top_p, top_k, 1).ravel().tolist()
 
-    @on_backends()
+    @on_kernels
     def test_the_boundary_token_has_its_full_weight(self):
         draws = self.draws(EXAMPLE, 0.6, count=800)
         self.assertEqual(set(draws), {0, 1})
         self.assertAlmostEqual(np.mean(draws), 3 / 8, delta=0.06)
 
-    @on_backends()
+    @on_kernels
     def test_ties_at_a_cut_all_stay(self):
         self.assertEqual(set(self.draws(EXAMPLE, 0.85)), {0, 1, 2, 3})
         self.assertEqual(set(self.draws(EXAMPLE, 1, top_k=3)), {0, 1, 2, 3})
 
-    @on_backends()
+    @on_kernels
     def test_both_limits_refer_to_the_whole_row(self):
         self.assertEqual(set(self.draws(EXAMPLE, 0.6, top_k=2)), {0, 1})
 
-    @on_backends()
+    @on_kernels
     def test_top_p_near_zero(self):
         for top_p in [0, 1e-9]:
             self.assertEqual(set(self.draws([0.2, 0.5, 0.3], top_p, count=30)), {1})
 
-    @on_backends()
+    @on_kernels
     def test_removed_mass_goes_to_no_token(self):
         self.assertAlmostEqual(np.mean(self.draws([0.1, 0.1, 0, 0], 1, count=800)), 0.5, delta=0.06)
 

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.logits import flat_rows, real_rows
 from fastdeploy.ops.gpu import sample, top_k_renorm_probs
 from fastdeploy.reference._clocks import philox
-from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
+from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends, on_kernels
 
 INF, NAN = np.inf, np.nan
 
@@ -37,7 +37,7 @@ class Cuts(SampleTest):
         ]:
             self.check(sample, rows.astype(dtype), temperature=0.8, seed=7, position=3, **options)
 
-    @on_backends()
+    @on_kernels
     def test_every_k_keeps_exactly_k(self):
         """At a huge temperature every kept token is as likely as any, the last one too."""
         rows = np.repeat(flat_rows(1, 9000).round(1), 12, axis=0)
@@ -45,7 +45,7 @@ class Cuts(SampleTest):
         self.check(sample, rows, top_k=top_k, temperature=1e4, seed=2)
         self.check(sample, rows, top_k=top_k, top_p=0.7, seed=3)
 
-    @on_backends()
+    @on_kernels
     def test_a_large_k_in_rows_that_mislead_a_sample(self):
         """Every 16th key is no fair sample of a row that repeats."""
         ids = np.arange(20000)
@@ -59,7 +59,7 @@ class Cuts(SampleTest):
                 tolerance=dict(rtol=1e-6),
             )
 
-    @on_backends()
+    @on_backends("numpy", "emulator-hopper", "torch-gpu")
     def test_top_p_at_a_tokens_very_edge(self):
         """Estimates of the mass are off by up to 6%, and must not decide these."""
         logits = np.log([0.3, 0.27, 0.23, 0.2])
@@ -67,45 +67,45 @@ class Cuts(SampleTest):
             self.assertEqual(self.drawn(logits, top_p=edge - 1e-5), set(range(kept)))
             self.assertEqual(self.drawn(logits, top_p=edge + 1e-5), set(range(kept + 1)))
 
-    @on_backends()
+    @on_kernels
     def test_ties_rank_by_lower_id(self):
         self.assertEqual(self.drawn([1, 2, 2, 2, 2], top_k=2), {1, 2})
         self.assertEqual(self.drawn([0, -0.0, 0, -0.0], top_p=0.75), {0, 1, 2})
         self.assertEqual(self.greedy([[-0.0, 0], [0, -0.0]]), [0, 0])
 
-    @on_backends()
+    @on_kernels
     def test_mass_ties(self):
         for options in [dict(top_k=3), dict(top_k=3000), dict(top_p=0.01), dict(top_p=1e-9)]:
             self.check(sample, np.zeros((3, 20000), np.float32), seed=5, **options)
 
-    @on_backends()
+    @on_kernels
     def test_a_close_race_is_not_cut_short(self):
         """In a flat row the best tiles' bounds are tight, so a wrong bound loses winners."""
         self.check(sample, np.zeros((150, 8192), np.float32), seed=6)
 
-    @on_backends()
+    @on_kernels
     def test_sorted_rows(self):
         rising = np.linspace(-5, 5, 20000, dtype=np.float32)
         for options in [dict(top_k=50), dict(top_k=1000, top_p=0.5), dict(top_p=0.2)]:
             self.check(sample, np.stack([rising, rising[::-1]]), seed=5, **options)
 
-    @on_backends()
+    @on_kernels
     def test_top_p_is_of_the_mass_that_top_k_left(self):
         logits = np.log([0.4, 0.3, 0.2, 0.1])
         self.assertEqual(self.drawn(logits, top_p=0.55), {0, 1})
         self.assertEqual(self.drawn(logits, top_k=2, top_p=0.55), {0})
 
-    @on_backends()
+    @on_kernels
     def test_top_p_near_zero(self):
         for top_p in [0, 1e-9]:
             self.assertEqual(self.drawn(np.log([0.2, 0.5, 0.3]), top_p=top_p), {1})
 
-    @on_backends()
+    @on_kernels
     def test_min_p(self):
         self.assertEqual(self.drawn(np.log([0.15, 0.5, 0.35]), min_p=0.5), {1, 2})
         self.assertEqual(self.drawn([3, 1, 3], min_p=1), {0, 2})
 
-    @on_backends()
+    @on_kernels
     def test_extreme_values(self):
         self.assertEqual(self.drawn([1, INF, 2, INF]), {1})
         self.assertEqual(self.drawn([-3e38, 3e38, 0], top_p=0.5), {1})

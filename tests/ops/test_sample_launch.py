@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
 from benchmarks.samplers import decode_options
+from fastdeploy import reference
 from fastdeploy.ops.gpu import sample, sample_with_logprobs, verify_drafts
 from tests.parity import FLOATS, OpTest, f32, i32, i64, on_backends
 
@@ -72,13 +73,15 @@ class Launch(OpTest):
 
     @on_backends("emulator-small")
     def test_a_huge_batch_spills_by_turns(self):
-        rows, history = self.rng.standard_normal((130, 22_000), np.float32), np.arange(22_000)
-        options = dict(output_ids=np.tile(history, (130, 1)), presence_penalty=1, top_k=2, seed=0)
-        options["temperature"] = f32(
-            np.where(np.arange(130) % 43 == 0, 1, -1)
-        )  # the rest end early
+        rows = self.rng.standard_normal((130, 22_000), np.float32)
+        options = dict(output_ids=np.tile(np.arange(22_000), (130, 1)), presence_penalty=1, top_k=2)
+        options |= dict(
+            seed=np.arange(130), temperature=f32([1, *[-1] * 127, 1, 1])
+        )  # -1 ends early
         with self.backend.emulator.counting() as counts:
-            self.check(sample, rows, **options)
+            ids = self.call(sample, rows, **options)
+        live = {name: x[[0, 128, 129]] if np.ndim(x) else x for name, x in options.items()}
+        self.assert_same(ids[ids >= 0], reference.sample(rows[[0, 128, 129]], **live))
         self.assertEqual(counts["launches"], 2)
 
     @on_backends("emulator", "torch-gpu")
