@@ -60,6 +60,7 @@ target_link_options(fastdeploy_kernels PRIVATE LINKER:-Bsymbolic-functions)
 
 add_library(dlpack_binding OBJECT csrc/bindings/dlpack.cc)
 target_link_libraries(dlpack_binding PUBLIC pybind11::module)
+target_compile_options(dlpack_binding PRIVATE $<$<BOOL:${FASTDEPLOY_SANITIZE}>:-O0>)
 set_target_properties(dlpack_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 pybind11_add_module(dlpack NO_EXTRAS $<TARGET_OBJECTS:dlpack_binding>)

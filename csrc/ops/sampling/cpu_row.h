@@ -88,22 +88,24 @@ class CpuRow {
       for (int i = 0; i < count; i += kLanes) sum.add(weights.mass(load_floats(values + i)));
     } else {
       const Cut cut(floor);
-      const auto add_tile = [&](const float* values, auto least_at) {
+      for_each_tile(cut, [&](int first_id, const float* values) {
+        // In the one tile where the cut changes, the ties after it are taken out first.
+        float cleared[kTileSize];
+        if (within(cut.last_id - first_id, kTileSize)) [[unlikely]] {
+          for (int i = 0; i < kTileSize; ++i) {
+            cleared[i] = values[i] >= cut.least_for(first_id + i) ? values[i] : -kInfinity;
+          }
+          values = cleared;
+        }
+        const Floats least = splat(cut.least_for(first_id));
+        decltype(sum) part;  // so that a tile need not wait for the last one's additions
         FD_UNROLL
         for (int i = 0; i < kTileSize; i += kLanes) {
           const Floats some = load_floats(values + i);
-          sum.add(some >= least_at(i) ? weights.mass(some) : Floats{});
+          part.add(some >= least ? weights.mass(some) : Floats{});
         }
+        sum.merge(part);
         if ((terms += kVectorsPerTile) == kSumCapacity) carry();
-      };
-      for_each_tile(cut, [&](int first_id, const float* values) {
-        if (!within(cut.last_id - first_id, kTileSize)) {
-          return add_tile(values, [least = splat(cut.least_for(first_id))](int) { return least; });
-        }
-        add_tile(values, [&](int i) {
-          return lane_index() + first_id + i <= cut.last_id ? splat(cut.value)
-                                                            : splat(cut.next_value);
-        });
       });
     }
     carry();

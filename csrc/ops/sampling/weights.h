@@ -28,6 +28,8 @@ struct ExactSum {
     low += rounded_part(mass - (whole - kRounder) * 0x1p20f + kRounder);
   }
 
+  FD_SHARED void merge(const ExactSum& other) { high += other.high, low += other.low; }
+
   FD_SHARED Mass total() const {
     return (add_lanes<int64_t>(high) << 20) + add_lanes<int64_t>(low);
   }
@@ -38,6 +40,7 @@ struct RoughSum {
   Real sum{};
 
   FD_SHARED void add(Real mass) { sum += mass; }
+  FD_SHARED void merge(const RoughSum& other) { sum += other.sum; }
   FD_SHARED Mass total() const { return static_cast<Mass>(add_lanes<float>(sum)); }
 };
 
@@ -69,8 +72,8 @@ struct LogitWeights {
   // A float's bits, as a fixed-point number, are nearly its logarithm.
   template <class Real>
   FD_SHARED Real rough_mass(Real value) const {
-    const Real exponent = greater(log_weight(value), Real{} - 64.0f) + (127.0f + kMassBits);
-    return bit_cast<Real>(to_integer(exponent * 0x1p23f));
+    const Real exponent = log_weight(value) + (127.0f + kMassBits);
+    return bit_cast<Real>(to_integer((exponent > 0 ? exponent : Real{}) * 0x1p23f));
   }
 
   FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale); }
