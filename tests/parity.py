@@ -84,6 +84,10 @@ def _host(value):
     return value.array if isinstance(value, OnCpu) else value
 
 
+def _reference_of(op):
+    return getattr(reference, op.__name__, None) or getattr(reference._current, op.__name__)
+
+
 def _digest(value):
     if not isinstance(value, np.ndarray):
         return repr(value)
@@ -114,10 +118,8 @@ class OpTest(unittest.TestCase):
         return self.backend.put(value) if isinstance(value, np.ndarray) else value
 
     def get(self, result):
-        if isinstance(result, tuple):
-            return type(result)(*map(self.get, result))
-        if isinstance(result, list):
-            return [self.get(item) for item in result]
+        if isinstance(result, list | tuple):
+            return getattr(type(result), "_make", type(result))(map(self.get, result))
         return None if result is None else self.backend.get(result)
 
     def call(self, op, *args, **kwargs):
@@ -156,7 +158,7 @@ class OpTest(unittest.TestCase):
         call = op.__name__, *((key, _digest(_host(value))) for key, value in values.items())
         if call not in self.references:
             theirs = values | {key: _host(values[key]).copy() for key in arrays}
-            self.references[call] = run(getattr(reference, op.__name__), theirs), theirs
+            self.references[call] = run(_reference_of(op), theirs), theirs
         expected, theirs = self.references[call]
 
         actual = self.get(run(op, ours))

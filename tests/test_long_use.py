@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.logits import flat_rows
 from fastdeploy._native import dlpack
 from fastdeploy.ops import gpu
-from tests.fuzz.calls import Calls
+from tests.fuzz.current_calls import AllCalls
 from tests.parity import OpTest, on_backends
 
 
@@ -35,7 +35,7 @@ class LongUse(OpTest):
     def test_memory_is_flat_over_a_million_calls(self):
         calls = []
         for name in gpu.__all__:
-            call = getattr(Calls(np.random.default_rng(2)), name)()  # a seed with tiny shapes
+            call = getattr(AllCalls(np.random.default_rng(2)), name)()  # a seed with tiny shapes
             arguments = {key: self.put(value) for key, value in call.items()}
             calls.append((getattr(gpu, name), arguments))
 

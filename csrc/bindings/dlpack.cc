@@ -155,6 +155,12 @@ void bind_dlpack(py::module_& module) {
     for (const Op& op : all_ops()) names.push_back(op.name);
     return names;
   });
+  module.def("parameter_names", translated(+[](std::string_view op) {
+               std::vector<std::string> names;
+               for (const Parameter& parameter : find_op(op).parameters)
+                 names.push_back(parameter.name);
+               return names;
+             }));
   module.def("supported_isas", supported_isas);
   module.def("active_isa", translated(active_isa_name));
   module.def("set_active_isa", translated(set_active_isa));

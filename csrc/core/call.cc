@@ -65,6 +65,16 @@ bool Call::checks_contents() const {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
+void Call::expect_values(const Arg& arg, int64_t count, Extent range) {
+  if (!arg.is_tensor || !checks_contents()) return;
+  const AnyVector values = on_host(arg).any_vector(kIntegers, at_least(count));
+  for (int64_t row = 0; row < count; ++row) {
+    if (range.has(values.integer(row))) continue;
+    arg.reject("is ", values.integer(row), " in row ", row, ", but must be ", range.min, " to ",
+               range.max);
+  }
+}
+
 Arg Call::on_host(const Arg& arg) {
   if (!arg.is_tensor || arg.device.is_cpu() || arg.numel() == 0) return arg;
   const auto [low, high] = arg.byte_span();

@@ -21,6 +21,8 @@ class Call {
 
   const Args args;
 
+  const Arg& operator[](const char* name) const { return args.named(name); }
+
   bool on_cpu() const { return !gpu_; }
 
   // Allocates the next output as `infer` describes it. `rows` fills in a first dimension that
@@ -30,6 +32,9 @@ class Call {
   // Whether to check contents that could lead outside a tensor. On a GPU that costs a sync, so it
   // is done only under FASTDEPLOY_CHECK_INPUTS=1; kernels skip such accesses either way.
   bool checks_contents() const;
+
+  // Under checks_contents, refuses a vector of integers unless its first `count` are in `range`.
+  void expect_values(const Arg& arg, int64_t count, Extent range);
 
   // `arg`, readable by host code until the call ends. For a GPU tensor this syncs.
   Arg on_host(const Arg& arg);

@@ -50,6 +50,11 @@ FD_SHARED constexpr T ceil_div(T a, decltype(a) b) {
   return (a + b - 1) / b;
 }
 
+// The nearest number from 0 to `most`.
+FD_SHARED constexpr int64_t clamped(int64_t value, int64_t most) {
+  return lesser(greater<int64_t>(value, 0), most);
+}
+
 // Whether 0 <= index < size.
 FD_SHARED constexpr bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
 

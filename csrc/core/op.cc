@@ -29,6 +29,26 @@ void check_exclusive(const Arg& written, Args args) {
 
 }  // namespace
 
+const Arg* Args::find(const char* name) const {
+  for (const Arg& arg : *this) {
+    if (arg.name() == name || (*arg.name() == *name && strcmp(arg.name(), name) == 0)) return &arg;
+  }
+  return nullptr;
+}
+
+const Arg& Args::named(const char* name) const {
+  const Arg* arg = find(name);
+  if (arg == nullptr) fail(ErrorKind::kRuntime, "it reads ", name, ", which it does not declare");
+  return *arg;
+}
+
+const Arg& Args::or_none(const char* name) const {
+  static constexpr Parameter kAbsent = tensor("an absent argument").optional();
+  static const Arg none{.parameter = &kAbsent};
+  const Arg* arg = find(name);
+  return arg ? *arg : none;
+}
+
 RegisterOp::RegisterOp(Op op) {
   if (op.parameters.size() > kMostParameters)
     fail(ErrorKind::kRuntime, op.name, " has too many parameters");

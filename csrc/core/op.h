@@ -22,11 +22,20 @@ using OutputSpecs = std::vector<OutputSpec>;
 struct Args : std::span<const Arg> {
   using span::span;
 
+  // By the parameter's name, which lets one `run` serve several forms of an op.
+  bool has(const char* name) const { return find(name) != nullptr; }
+  const Arg& named(const char* name) const;
+  const Arg& or_none(const char* name) const;
+
   // For structured bindings: `const auto& [ids, weight] = args.first_of<2>();`
   template <size_t kCount>
   const Arg (&first_of() const)[kCount] {
+    if (kCount > size()) fail(ErrorKind::kRuntime, "it reads more arguments than it declares");
     return *reinterpret_cast<const Arg(*)[kCount]>(data());
   }
+
+ private:
+  const Arg* find(const char* name) const;
 };
 
 inline constexpr size_t kMostParameters = 32;

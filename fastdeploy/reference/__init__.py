@@ -6,6 +6,7 @@ from fastdeploy.reference.decode import (
     set_stop_value_multi_ends,
     set_value_by_flags_and_idx,
     update_inputs,
+    update_inputs_v1,
 )
 from fastdeploy.reference.embedding import embedding_gather
 from fastdeploy.reference.embedding_training import (
@@ -23,6 +24,7 @@ from fastdeploy.reference.probabilities import (
     min_p_sampling,
     rejection_top_p_sampling,
     top_k_renorm_probs,
+    top_p_sampling,
 )
 from fastdeploy.reference.sampling import (
     sample,
@@ -35,8 +37,18 @@ from fastdeploy.reference.speculation import (
     speculate_get_output_padding_offset,
     speculate_get_seq_lens_output,
 )
+from fastdeploy.reference.speculative_step import (
+    build_sampling_params,
+    speculate_get_token_penalty_multi_scores,
+    speculate_pre_process,
+    speculate_set_stop_value_multi_seqs,
+    top_p_candidates,
+    unified_update_model_status,
+    verify_draft_tokens,
+)
 
 __all__ = [
+    "build_sampling_params",
     "cached_attention",
     "causal_conv1d",
     "embedding_gather",
@@ -59,7 +71,15 @@ __all__ = [
     "speculate_get_output_padding_offset",
     "speculate_get_padding_offset",
     "speculate_get_seq_lens_output",
+    "speculate_get_token_penalty_multi_scores",
+    "speculate_pre_process",
+    "speculate_set_stop_value_multi_seqs",
     "top_k_renorm_probs",
+    "top_p_candidates",
+    "top_p_sampling",
+    "unified_update_model_status",
     "update_inputs",
+    "update_inputs_v1",
+    "verify_draft_tokens",
     "verify_drafts",
 ]

@@ -35,3 +35,14 @@ def clocks(ids: Array, seed: int, position: int, stream: int) -> Array:
     of_tile, holder = draw(ids // _TILE)
     own, _ = draw(2**22 + ids)
     return of_tile / _TILE + np.where(ids % _TILE == holder % _TILE, 0, own)
+
+
+def uniform(index: int, seed: int, position: int, stream: int) -> float:
+    """One of a few numbers in (0, 1] that are independent of the clocks."""
+    counter: list[Array | int] = [
+        2**23 + index,
+        stream,
+        position % _WORD,
+        position // _WORD % _WORD,
+    ]
+    return (int(philox(counter, seed % 2**64)[0]) // 2**8 + 1) / 2**24

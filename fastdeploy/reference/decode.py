@@ -134,3 +134,36 @@ def update_inputs(
         for b in range(len(stop_flags))
     ]
     not_need_stop[0] = sum(done) < stop_nums.item()
+
+
+def update_inputs_v1(
+    stop_flags: Array,
+    not_need_stop: Array,
+    seq_lens_this_time: Array,
+    seq_lens_encoder: Array,
+    seq_lens_decoder: Array,
+    step_seq_lens_decoder: Array,
+    prompt_lens: Array,
+    topk_ids: Array,
+    input_ids: Array,
+    block_tables: Array,
+    next_tokens: Array,
+    is_block_step: Array,
+    block_size: int,
+    *,
+    prefill_one_step_stop: bool = False,
+) -> None:
+    batch = len(seq_lens_this_time)
+    for b in range(batch):
+        length = int(seq_lens_this_time.flat[b] + seq_lens_decoder.flat[b])
+        was_stopped, stop_flags[b] = stop_flags.flat[b], True
+        seq_lens_this_time[b] = seq_lens_encoder[b] = seq_lens_decoder[b] = 0
+        if not was_stopped and length < prompt_lens.flat[b]:
+            topk_ids[b] = -1
+        elif not was_stopped and not prefill_one_step_stop:
+            input_ids[b, 0] = next_tokens.flat[b]
+            if block_tables[b, length // block_size :][:1].tolist() in ([], [-1]):
+                step_seq_lens_decoder[b], is_block_step[b] = length, True
+            else:
+                stop_flags[b], seq_lens_this_time[b], seq_lens_decoder[b] = False, 1, length
+    not_need_stop[0] = not stop_flags[:batch].all()

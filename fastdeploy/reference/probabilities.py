@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastdeploy.reference._clocks import clocks
+from fastdeploy.reference._clocks import clocks, uniform
 from fastdeploy.reference._types import Array
 
 
@@ -47,3 +47,31 @@ def min_p_sampling(probs: Array, min_p: Array) -> Array:
         if _has_mass(row) and fraction > 0:
             row[row < fraction * row.max()] = 0
     return out
+
+
+def _truncated_draw(row: Array, p: float, seed: int, stream: int) -> int:
+    ids = np.argsort(-row, kind="stable")[: np.count_nonzero(row > 0)]
+    if row[ids[0]] >= p or row[ids].sum() < uniform(0, seed, 0, stream) * p:
+        return int(ids[0])
+    before = np.append(0, np.cumsum(row[ids]))[:-1]
+    ids = ids[before < p]
+    scores = row[ids] / clocks(ids, seed % 2**64, 0, stream)
+    # The last token wins `won` of the races, and should have `due` of the draws.
+    above, own = before[len(ids) - 1], row[ids[-1]]
+    won, due = own / (above + own), (p - above) / p
+    if above + own > p and uniform(1, seed, 0, stream) * won > due:
+        scores[-1] = 0
+    return int(ids[scores.argmax()])
+
+
+def top_p_sampling(
+    x: Array, ps: Array, threshold: None = None, topp_seed: Array | None = None, seed: int = 0
+) -> tuple[Array, Array]:
+    scores, ids = np.zeros((len(x), 1), x.dtype), np.full((len(x), 1), -1)
+    for index, row in enumerate(x.astype(np.float64)):
+        p = float(np.float32(ps.flat[index if ps.ndim else 0]))
+        if _has_mass(row) and p >= 0:
+            key, stream = (seed, index) if topp_seed is None else (int(topp_seed.flat[index]), 0)
+            ids[index] = _truncated_draw(row, p, key, stream)
+            scores[index] = x[index, ids[index]]
+    return scores, ids

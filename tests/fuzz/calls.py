@@ -320,6 +320,3 @@ class Calls:
             num_heads=heads,
             num_kv_heads=kv_heads,
         )
-
-
-OPS = [name for name in vars(Calls) if not name.startswith("_")]

@@ -43,6 +43,8 @@ def wrong_number(rng, call):
     if name := _pick(rng, [name for name, value in call.items() if type(value) in (int, float)]):
         if isinstance(call[name], float):
             call[name] = _pick(rng, [np.nan, np.inf, -np.inf, 0.0, -1.0])
+        elif name in ("token_num", "token_num_output"):
+            call[name] = _pick(rng, [call[name] - 1, call[name] + 7, 0, -1, 2**33])
         elif name != "seed":
             call[name] = _wrong_integer(rng, name, call[name], 64)
 

@@ -10,10 +10,13 @@ import numpy as np
 
 from fastdeploy import reference
 from fastdeploy.ops import gpu
-from fastdeploy.ops.gpu import _layers
+from fastdeploy.ops.gpu import _current, _layers
+from fastdeploy.reference import _current as current_references
 from fastdeploy.reference import _layers as layer_references
 from tests.parity import FLOATS, OpTest
 
+WRAPPERS = vars(_layers) | vars(_current) | vars(gpu)
+REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {
     "sample_with_logprobs": 2e-6,
@@ -58,7 +61,7 @@ class OracleTest(OpTest):
 
     def check_call(self, name, call, placed, may_refuse):
         """`call` has the NumPy arguments, and `placed` the back end's copies."""
-        op = getattr(gpu, name, None) or getattr(_layers, name)
+        op = WRAPPERS[name]
         arrays = [key for key, value in call.items() if isinstance(value, np.ndarray)]
         try:
             with mock.patch.dict(os.environ, FASTDEPLOY_CHECK_INPUTS="1"):
@@ -75,7 +78,7 @@ class OracleTest(OpTest):
         copies = map_arrays(call, np.copy)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            expected = (getattr(reference, name, None) or getattr(layer_references, name))(**copies)
+            expected = REFERENCES[name](**copies)
             self.assert_close(name, result, expected, "result")
             for key in arrays:
                 self.assert_close(name, self.get(placed[key]), copies[key], key)

@@ -5,15 +5,20 @@ no contents, it still touches no memory but its own. FASTDEPLOY_FUZZ_CASES=FIRST
 of each op, and scripts/sanitize runs them under the sanitizers.
 """
 
+import inspect
 import os
+import sys
 import zlib
+from unittest import mock
 
 import numpy as np
 
+from fastdeploy import _dispatch
 from fastdeploy._native import dlpack
-from tests.fuzz.calls import OPS, Calls
+from fastdeploy.ops.gpu import _compiled
+from tests.fuzz.current_calls import OPS, AllCalls
 from tests.fuzz.damage import DAMAGES
-from tests.fuzz.oracle import OracleTest, map_arrays
+from tests.fuzz.oracle import WRAPPERS, OracleTest, map_arrays
 from tests.parity import LAYOUTS, on_backends
 
 CASES = range(*map(int, os.environ.get("FASTDEPLOY_FUZZ_CASES", "0:30").split(":")))
@@ -22,7 +27,7 @@ CASES = range(*map(int, os.environ.get("FASTDEPLOY_FUZZ_CASES", "0:30").split(":
 def make_case(name, number):
     """The arguments, and whether they were spoiled."""
     rng = np.random.default_rng([zlib.crc32(name.encode()), number])
-    call = getattr(Calls(rng), name)()
+    call = getattr(AllCalls(rng), name)()
     count = rng.integers(4)
     for _ in range(count):
         if any(isinstance(value, np.ndarray) for value in call.values()):
@@ -34,6 +39,25 @@ class Fuzz(OracleTest):
     def test_every_op_is_covered(self):
         # One runs inside sample_with_logprobs, and the other gets no input but its own messages.
         self.assertEqual(set(dlpack.op_names()) - set(OPS), {"logprobs", "sample_shard"})
+
+    def test_every_wrapper_passes_each_argument_where_its_op_has_that_name(self):
+        for name in OPS:
+            given = getattr(AllCalls(np.random.default_rng(1)), name)()
+            home = sys.modules[inspect.unwrap(WRAPPERS[name]).__module__]
+            seen = mock.Mock(wraps=_dispatch.call)
+            with mock.patch.object(_compiled, "call", seen), mock.patch.dict(vars(home), call=seen):
+                WRAPPERS[name](**given)
+            op, *values = seen.call_args_list[0].args
+            passed = dict(zip(dlpack.parameter_names(op), values, strict=True))
+            for key, value in given.items():
+                if isinstance(value, np.ndarray) and any(value is each for each in values):
+                    self.assertIs(passed.get(key), value, f"{name}: {key}")
+
+    def test_a_declaration_that_its_op_does_not_match_fails_the_import(self):
+        def embedding_gather(ids, table, vocab_start): ...
+
+        with self.assertRaisesRegex(ImportError, "do not both have table, weight"):
+            _compiled.compiled()(embedding_gather)
 
     def run_case(self, name, number):
         call, is_spoiled = make_case(name, number)

@@ -244,7 +244,7 @@ class SetStopValueTest(InPlaceTest):
         self.assert_refused(ValueError, r"stop_seqs_len .*\[4 or more, 1\]", op, **wide)
         *first, history, step, sequences, lengths, beam = arguments.values()
         self.assert_other_form(op, *first, beam)
-        self.assert_other_form(op, *first, history, step, step, sequences, lengths, step, beam)
+        self.assert_other_form(op, *first, history, step, sequences, lengths, step, beam)
 
     @on_backends("emulator")
     def test_one_launch(self):
@@ -299,8 +299,7 @@ class UpdateInputsTest(InPlaceTest):
         self.assert_needs_every_row(update_inputs, arguments, names)
         no_columns = update_example(input_ids=np.zeros((3, 0), np.int64))
         self.assert_refused(ValueError, r"input_ids .*1 or more\]", update_inputs, **no_columns)
-        del arguments["stop_nums"]
-        self.assert_other_form(update_inputs, *arguments.values())
+        self.assert_other_form(update_inputs, *arguments.values(), 64)
 
     @on_backends("emulator")
     def test_syncs_only_for_a_flag_on_the_cpu(self):

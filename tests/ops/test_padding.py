@@ -95,9 +95,6 @@ class RebuildPaddingTest(OpTest):
         for arguments in [
             (i32([0, 1, 5]), *LENGTHS, None, 4),
             (CU_SEQLENS, *LENGTHS, None, None, None, True, 0),
-            (CU_SEQLENS, *LENGTHS, OFFSETS, CU_SEQLENS, None, True),
-            (CU_SEQLENS, *LENGTHS, None, None, None, True),
-            (CU_SEQLENS, *LENGTHS, OFFSETS, CU_SEQLENS, PACKED, True),
         ]:
             message = r"We take the form rebuild_padding\(tmp_out, cu_seqlens_q"
             self.assert_refused(TypeError, message, rebuild_padding, PACKED, *arguments)

@@ -213,7 +213,6 @@ class PenaltyTest(OpTest):
         for arguments in [
             (history, *scores, bad, cur, least, eos),
             (history, prompt, length, *scores, bad, length, cur, least, eos),
-            (history, *scores, bad, length, length, cur, least, eos),
         ]:
             message = r"We take the form get_token_penalty_multi_scores\(pre_ids, prompt_ids,"
             self.assert_refused(TypeError, message, penalise, *arguments)

@@ -1,17 +1,18 @@
 #include "ops/decode/history.h"
 
-#include "core/call.h"
+#include "ops/decode/reading.h"
 
 namespace fd {
 namespace {
 
 void run(Call& call) {
-  const auto& [pre_ids, input_ids, this_time, encoder, decoder, step_idx, stop_flags] =
-      call.args.first_of<7>();
-  const int64_t batch = this_time.vector<const int32_t>().size;
+  const Arg &pre_ids = history_arg(call, "pre_ids_all"), &input_ids = call["input_ids"];
+  const Arg &encoder = call["seq_lens_encoder"], &decoder = call["seq_lens_decoder"];
+  const Arg &step_idx = call["step_idx"], &stop_flags = call["stop_flags"];
+  const int64_t batch = call["seq_lens_this_time"].vector<const int32_t>().size;
   const Extent rows = at_least(batch);
   const HistoryParams params{.batch = batch,
-                             .pre_ids = pre_ids.matrix<int64_t>(rows),
+                             .pre_ids = read_generated<int64_t>(call, pre_ids, batch),
                              .input_ids = input_ids.matrix<const int64_t>(rows),
                              .encoder = encoder.vector<const int32_t>(rows),
                              .decoder = decoder.vector<const int32_t>(rows),
@@ -20,15 +21,16 @@ void run(Call& call) {
 
   if (call.checks_contents()) {
     HistoryParams host = params;
+    host.pre_ids = on_host(call, host.pre_ids);
     host.encoder = call.on_host(encoder).vector<const int32_t>();
     host.decoder = call.on_host(decoder).vector<const int32_t>();
     host.step_idx = call.on_host(step_idx).vector<const int64_t>();
     host.stop_flags = call.on_host(stop_flags).vector<const bool>();
     for (int64_t row = 0; row < batch; ++row) {
       if (!host.records(row)) continue;
-      if (host.step_idx[row] >= host.pre_ids.cols) {
-        step_idx.reject("is ", host.step_idx[row], " in row ", row, ", but pre_ids_all has ",
-                        host.pre_ids.cols, " columns");
+      if (host.step_idx[row] >= host.pre_ids[row].size) {
+        step_idx.reject("is ", host.step_idx[row], " in row ", row, ", but ", pre_ids.name(),
+                        " has ", host.pre_ids[row].size, " columns for generated ids");
       }
       if (host.fed_column(row) >= host.input_ids.cols) {
         encoder.reject("is ", host.encoder[row], " in row ", row, ", but input_ids has ",
@@ -36,7 +38,7 @@ void run(Call& call) {
       }
     }
   }
-  call.launch(params);
+  call.launch(Each<HistoryParams>{params});
 }
 
 const RegisterOp op({.name = "set_value_by_flags_and_idx",
@@ -45,6 +47,13 @@ const RegisterOp op({.name = "set_value_by_flags_and_idx",
                                     tensor("seq_lens_decoder"), tensor("step_idx"),
                                     tensor("stop_flags")},
                      .run = run});
+
+const RegisterOp op_2026({.name = "set_value_by_flags_and_idx_2026",
+                          .parameters = {tensor("token_ids_all").in_place(), tensor("input_ids"),
+                                         tensor("seq_lens_this_time"), tensor("seq_lens_encoder"),
+                                         tensor("seq_lens_decoder"), tensor("prompt_lens"),
+                                         tensor("step_idx"), tensor("stop_flags")},
+                          .run = run});
 
 }  // namespace
 }  // namespace fd

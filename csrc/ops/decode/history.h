@@ -1,14 +1,13 @@
 // set_value_by_flags_and_idx: record the token that each running row feeds to the model.
 #pragma once
 
-#include "core/views.h"
-#include "cuda/runtime.h"
+#include "ops/decode/generated.h"
 
 namespace fd {
 
 struct HistoryParams {
   int64_t batch;
-  Matrix<int64_t> pre_ids;
+  Generated<int64_t> pre_ids;
   Matrix<const int64_t> input_ids;
   Vector<const int32_t> encoder, decoder;
   Vector<const int64_t> step_idx;
@@ -25,11 +24,9 @@ struct HistoryParams {
   FD_SHARED void process(int64_t row) const {
     if (!records(row)) return;
     const int64_t step = step_idx[row], col = fed_column(row);
-    if (step < pre_ids.cols && col < input_ids.cols) pre_ids[row].set(step, input_ids[row][col]);
+    if (step < pre_ids[row].size && col < input_ids.cols)
+      pre_ids[row].set(step, input_ids[row][col]);
   }
 };
-
-void run_cpu(const HistoryParams& params);
-void run_cuda(const HistoryParams& params, Gpu& gpu);
 
 }  // namespace fd

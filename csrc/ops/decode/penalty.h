@@ -5,9 +5,9 @@
 // counts, and each logit is rounded to its dtype once.
 #pragma once
 
-#include "core/views.h"
 #include "cpu/isa.h"
 #include "cuda/runtime.h"
+#include "ops/decode/generated.h"
 
 namespace fd {
 
@@ -41,27 +41,43 @@ struct RowPenalty {
 
 struct PenaltyParams {
   AnyMatrix logits;
-  Matrix<const int64_t> pre_ids, prompt_ids, bad_tokens;
-  Vector<const int64_t> prompt_len, cur_len, min_len, eos_ids;
+  Generated<const int64_t> pre_ids;
+  Matrix<const int64_t> prompt_ids, bad_tokens;  // the first is empty in a speculative step
+  Vector<const int64_t> prompt_len, bad_lens;    // and the second, if all of each list counts
+  Vector<const int64_t> cur_len, min_len, eos_ids;
   AnyVector repetition, frequency, presence, temperature;
+  int64_t batch;
+  // In a speculative step: the sequence of each row of logits, and the first row of each sequence.
+  Vector<const int32_t> sequences, first_rows;
 
+  FD_SHARED bool is_speculative() const { return sequences.size > 0; }
+  FD_SHARED int64_t sequence_of(int64_t row) const {
+    return is_speculative() ? sequences[row] : row;
+  }
+
+  // A row of no sequence stays as it is.
   FD_SHARED RowPenalty penalty(int64_t row) const {
-    const float scale = temperature.real(row);
-    return {repetition.real(row), frequency.real(row), presence.real(row), scale == 0 ? 1 : scale,
+    const int64_t own = sequence_of(row);
+    if (!within(own, batch)) return {.temperature = 1};
+    const float scale = temperature.real(own);
+    return {repetition.real(own), frequency.real(own), presence.real(own), scale == 0 ? 1 : scale,
             logits.dtype == DType::kFloat16 ? -1e4f : RowPenalty::kBannedLogit};
   }
 
   // Calls `visit(ids, mark)` for each list of ids that applies to the row.
   template <class Visit>
   FD_SHARED void for_each_list(int64_t row, const Visit& visit) const {
-    visit(bad_tokens[row], kBanned);
-    const int64_t length = cur_len[row];
+    const auto first = [](Vector<const int64_t> ids, int64_t count) {
+      return ids.size = clamped(count, ids.size), ids;
+    };
+    const int64_t own = sequence_of(row);
+    if (!within(own, batch)) return;
+    visit(first(bad_tokens[own], bad_lens.size > 0 ? bad_lens[own] : bad_tokens.cols), kBanned);
+    const int64_t length = cur_len[own], drafts = is_speculative() ? row - first_rows[own] : 0;
     if (length < 0) return;
-    if (length < min_len[row]) visit(eos_ids, kEarlyEnd);
-    Vector<const int64_t> prompt = prompt_ids[row];
-    prompt.size = lesser(prompt.size, greater<int64_t>(prompt_len[row], 0));
-    visit(prompt, kInPrompt);
-    visit(pre_ids[row], kGeneratedOnce);
+    if (length < min_len[own] && drafts < min_len[own] - length) visit(eos_ids, kEarlyEnd);
+    if (!is_speculative()) visit(first(prompt_ids[own], prompt_len[own]), kInPrompt);
+    visit(first(pre_ids[own], is_speculative() ? length : INT64_MAX), kGeneratedOnce);
   }
 };
 

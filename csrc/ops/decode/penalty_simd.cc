@@ -94,7 +94,7 @@ template <>
 void run_simd<kIsa>(const PenaltyParams& params) {
   const int64_t spans = ceil_div(params.logits.cols, kSpan);
   const int64_t cost = lesser(params.logits.cols, kSpan) * 2 * size_of(params.logits.dtype) +
-                       (params.pre_ids.cols + params.prompt_ids.cols) * sizeof(int64_t);
+                       (params.pre_ids.ids.cols + params.prompt_ids.cols) * sizeof(int64_t);
   parallel_for(params.logits.rows * spans, cost, [&](int64_t item, int64_t end) {
     // Kept between calls, all marks zero: clearing it would cost as much as scaling a row.
     thread_local MarkedTokens marked;

@@ -1,42 +1,41 @@
 #include "ops/decode/stop.h"
 
-#include "core/call.h"
+#include "ops/decode/reading.h"
 
 namespace fd {
 namespace {
 
 void run(Call& call) {
-  const auto& [topk_ids, stop_flags, seq_lens, end_ids, next_tokens, pre_ids, step_idx, stop_seqs,
-               stop_seqs_len, beam_search, one_step_stop] = call.args.first_of<11>();
-  const auto sampled = topk_ids.vector<int64_t>();
+  const Arg &pre_ids = history_arg(call), &step_idx = call["step_idx"];
+  const auto sampled = call["topk_ids"].vector<int64_t>();
   const Extent rows = at_least(sampled.size);
-  const StopParams params{
-      .sampled = sampled,
-      .next_tokens = next_tokens.vector<int64_t>(rows),
-      .stop_flags = stop_flags.vector<bool>(rows),
-      .this_time = seq_lens.vector<const int32_t>(rows),
-      .end_ids = end_ids.vector<const int64_t>(at_least(1)),
-      .step_idx = step_idx.vector<const int64_t>(rows),
-      .pre_ids = pre_ids.matrix<const int64_t>(rows),
-      .stop_seqs = stop_seqs.any_array(DType::kInt64, rows, kAnySize, kAnySize),
-      .stop_seqs_len = stop_seqs_len.matrix<const int32_t>(rows, stop_seqs.sizes[1]),
-      .beam_search = beam_search.integer != 0,
-      .stops_every_row = one_step_stop.integer != 0};
+  const StopParams params{.sampled = sampled,
+                          .next_tokens = call["next_tokens"].vector<int64_t>(rows),
+                          .stop_flags = call["stop_flags"].vector<bool>(rows),
+                          .this_time = call["seq_lens"].vector<const int32_t>(rows),
+                          .end_ids = {call["end_ids"].vector<const int64_t>(at_least(1))},
+                          .step_idx = step_idx.vector<const int64_t>(rows),
+                          .min_tokens = call.args.or_none("min_tokens").vector<const int64_t>(rows),
+                          .pre_ids = read_generated<const int64_t>(call, pre_ids, sampled.size),
+                          .sequences = read_stop_sequences(call, rows),
+                          .beam_search = call["beam_search"].integer != 0,
+                          .stops_every_row = call["prefill_one_step_stop"].integer != 0};
 
   if (call.checks_contents()) {
     const auto steps = call.on_host(step_idx).vector<const int64_t>();
-    const auto lengths = call.on_host(stop_seqs_len).matrix<const int32_t>();
+    const auto lengths = call.on_host(call["stop_seqs_len"]).matrix<const int32_t>();
+    const auto history = on_host(call, params.pre_ids);
     for (int64_t row = 0; row < sampled.size; ++row) {
-      if (steps[row] <= params.pre_ids.cols) continue;
+      if (steps[row] <= history[row].size) continue;
       // A row with no sequence to compare never reads its history.
       for (int64_t index = 0; index < lengths.cols; ++index) {
-        if (!params.can_match(lengths[row][index], steps[row])) continue;
-        step_idx.reject("is ", steps[row], " in row ", row, ", but pre_ids has ",
-                        params.pre_ids.cols, " columns");
+        if (!params.sequences.can_match(lengths[row][index], steps[row])) continue;
+        step_idx.reject("is ", steps[row], " in row ", row, ", but ", pre_ids.name(), " has ",
+                        history[row].size, " columns for generated ids");
       }
     }
   }
-  call.launch(params);
+  call.launch(Each<StopParams>{params});
 }
 
 const RegisterOp op(
@@ -45,6 +44,15 @@ const RegisterOp op(
                     tensor("seq_lens"), tensor("end_ids"), tensor("next_tokens").in_place(),
                     tensor("pre_ids"), tensor("step_idx"), tensor("stop_seqs"),
                     tensor("stop_seqs_len"), flag("beam_search"), flag("prefill_one_step_stop")},
+     .run = run});
+
+const RegisterOp op_2026(
+    {.name = "set_stop_value_multi_ends_2026",
+     .parameters = {tensor("topk_ids").in_place(), tensor("stop_flags").in_place(),
+                    tensor("seq_lens"), tensor("end_ids"), tensor("next_tokens").in_place(),
+                    tensor("token_ids_all"), tensor("prompt_lens"), tensor("step_idx"),
+                    tensor("stop_seqs"), tensor("stop_seqs_len"), tensor("min_tokens"),
+                    flag("beam_search"), flag("prefill_one_step_stop")},
      .run = run});
 
 }  // namespace

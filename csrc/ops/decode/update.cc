@@ -1,32 +1,26 @@
 #include "ops/decode/update.h"
 
-#include "core/call.h"
+#include "ops/decode/reading.h"
 
 namespace fd {
 namespace {
 
-void run(Call& call) {
-  const auto& [stop_flags, not_need_stop, this_time, encoder, decoder, input_ids, stop_nums,
-               next_tokens, is_block_step] = call.args.first_of<9>();
-  const Extent rows = at_least(this_time.vector<int32_t>().size);
-  UpdateParams params{.stop_flags = stop_flags.vector<const bool>(rows),
-                      .is_block_step = is_block_step.vector<const bool>(rows),
-                      .this_time = this_time.vector<int32_t>(),
-                      .encoder = encoder.vector<int32_t>(rows),
-                      .decoder = decoder.vector<int32_t>(rows),
-                      .input_ids = input_ids.matrix<int64_t>(rows, at_least(1)),
-                      .next_tokens = next_tokens.vector<const int64_t>(rows),
-                      .stop_nums = stop_nums.vector<const int64_t>(1),
-                      .not_need_stop = not_need_stop.vector<bool>(1)};
-  if (not_need_stop.device.is_cpu() == call.on_cpu()) return call.launch(params);
+NextInputs read_inputs(const Call& call) {
+  const auto this_time = call["seq_lens_this_time"].vector<int32_t>();
+  const Extent rows = at_least(this_time.size);
+  return {this_time, call["seq_lens_encoder"].vector<int32_t>(rows),
+          call["seq_lens_decoder"].vector<int32_t>(rows),
+          call["input_ids"].matrix<int64_t>(rows, at_least(1)),
+          call["next_tokens"].vector<const int64_t>(rows)};
+}
 
-  // The copy would refuse too, but only after the kernel had joined the graph.
-  if (call.gpu().is_capturing()) {
-    not_need_stop.reject("must be on the GPU while a CUDA graph is captured");
-  }
-  params.not_need_stop.data = call.gpu().scratch<bool>(1);
-  call.launch(params);
-  call.copy_to_host(params.not_need_stop.data, not_need_stop);
+void run(Call& call) {
+  const NextInputs inputs = read_inputs(call);
+  const Extent rows = at_least(inputs.num_items());
+  const UpdateParams params{inputs, call["stop_flags"].vector<const bool>(rows),
+                            call["is_block_step"].vector<const bool>(rows),
+                            call.args.or_none("stop_nums").vector<const int64_t>(1)};
+  launch_reporting(call, params, call["not_need_stop"]);
 }
 
 const RegisterOp op(
@@ -36,6 +30,43 @@ const RegisterOp op(
                     tensor("seq_lens_decoder").in_place(), tensor("input_ids").in_place(),
                     tensor("stop_nums"), tensor("next_tokens"), tensor("is_block_step")},
      .run = run});
+
+const RegisterOp op_2026(
+    {.name = "update_inputs_2026",
+     .parameters = {tensor("stop_flags"), tensor("not_need_stop").in_place().or_on_cpu(),
+                    tensor("seq_lens_this_time").in_place(), tensor("seq_lens_encoder").in_place(),
+                    tensor("seq_lens_decoder").in_place(), tensor("input_ids").in_place(),
+                    tensor("next_tokens"), tensor("is_block_step")},
+     .run = run});
+
+void run_paged(Call& call) {
+  const NextInputs inputs = read_inputs(call);
+  const Extent rows = at_least(inputs.num_items());
+  const PagedUpdateParams params{inputs,
+                                 call["stop_flags"].vector<bool>(rows),
+                                 call["is_block_step"].vector<bool>(rows),
+                                 call["step_seq_lens_decoder"].vector<int32_t>(rows),
+                                 call["topk_ids"].vector<int64_t>(rows),
+                                 call["prompt_lens"].vector<const int64_t>(rows),
+                                 call["block_tables"].matrix<const int32_t>(rows),
+                                 call["block_size"].integer_in(at_least(1)),
+                                 call["prefill_one_step_stop"].integer != 0};
+  call.expect_values(call["seq_lens_this_time"], inputs.num_items(), {0, INT32_MAX / 2});
+  call.expect_values(call["seq_lens_decoder"], inputs.num_items(), {0, INT32_MAX / 2});
+  launch_reporting(call, params, call["not_need_stop"]);
+}
+
+const RegisterOp paged_op(
+    {.name = "update_inputs_v1",
+     .parameters = {tensor("stop_flags").in_place(), tensor("not_need_stop").in_place().or_on_cpu(),
+                    tensor("seq_lens_this_time").in_place(), tensor("seq_lens_encoder").in_place(),
+                    tensor("seq_lens_decoder").in_place(),
+                    tensor("step_seq_lens_decoder").in_place(), tensor("prompt_lens"),
+                    tensor("topk_ids").in_place(), tensor("input_ids").in_place(),
+                    tensor("block_tables"), tensor("next_tokens"),
+                    tensor("is_block_step").in_place(), integer("block_size"),
+                    flag("prefill_one_step_stop")},
+     .run = run_paged});
 
 }  // namespace
 }  // namespace fd

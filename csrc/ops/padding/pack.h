@@ -10,9 +10,21 @@ namespace fd {
 struct Boundaries {
   Vector<const int32_t> cum_offsets;  // the padding up to and including each row
   int64_t batch, width;
+  bool holds_ends = false;  // then cum_offsets is where each row ends
+
+  // For a vector of batch + 1, which starts with 0.
+  static Boundaries from_starts(Vector<const int32_t> starts, int64_t batch) {
+    return {{starts.data + starts.stride, batch, starts.stride}, batch, 0, true};
+  }
 
   FD_SHARED int64_t operator[](int64_t row) const {
-    return row == 0 ? 0 : row * width - cum_offsets[row - 1];
+    if (row == 0) return 0;
+    return holds_ends ? cum_offsets[row - 1] : row * width - cum_offsets[row - 1];
+  }
+
+  // The row that has `token`, or -1 past the last.
+  FD_SHARED int64_t holder_of(int64_t token) const {
+    return token < (*this)[batch] ? row_of(token) : -1;
   }
 
   // The last row that starts at or before `token`.
@@ -33,8 +45,11 @@ struct PackParams {
   Matrix<const int64_t> draft_tokens;
   Vector<const int32_t> encoder;  // empty unless rows may read drafts
 
+  int64_t spare_id = 0;  // what a slot that no row fills holds
+  int32_t spare_row = 0;
+
   Vector<int64_t> packed_ids;
-  Vector<int32_t> batch_ids, cu_seqlens_q, cu_seqlens_k;
+  Vector<int32_t> batch_ids, cu_seqlens_q, cu_seqlens_k;  // the last two may be empty
 
   FD_SHARED bool reads_drafts(int64_t row) const { return encoder.size > 0 && encoder[row] <= 0; }
 
@@ -44,13 +59,13 @@ struct PackParams {
     cu_seqlens_k.set(row, boundary);
   }
 
-  // A slot past the end of its row, and a column past the end of its source, hold 0.
+  // A column past the end of its source reads as 0.
   FD_SHARED void write_token(int64_t token, int64_t row) const {
     const int64_t col = token - boundaries[row];
     const bool is_used = within(row, boundaries.batch) && within(col, this_time[row]);
     const Matrix<const int64_t>& source = is_used && reads_drafts(row) ? draft_tokens : input_ids;
-    packed_ids.set(token, is_used && col < source.cols ? source[row][col] : 0);
-    batch_ids.set(token, is_used ? static_cast<int32_t>(row) : 0);
+    packed_ids.set(token, !is_used ? spare_id : col < source.cols ? source[row][col] : 0);
+    batch_ids.set(token, is_used ? static_cast<int32_t>(row) : spare_row);
   }
 
   // On a GPU each token finds its own row, so one launch writes every slot and none needs a fill.
@@ -61,6 +76,39 @@ struct PackParams {
     if (item < packed_ids.size) write_token(item, boundaries.row_of(item));
   }
 };
+
+// The running sum of the rows' tokens, or with `encoder`, of those that need logits.
+struct StartsParams {
+  Vector<const int32_t> this_time, encoder;
+  int64_t most;                  // no sum passes it
+  Vector<int32_t> starts, copy;  // the second may be empty
+
+  FD_SHARED int64_t length(int64_t row) const {
+    const int64_t tokens = row < this_time.size ? greater(this_time[row], 0) : 0;
+    return tokens > 0 && encoder.size > 0 && encoder[row] != 0 ? 1 : tokens;
+  }
+
+  FD_SHARED void write(int64_t row, int64_t sum) const {
+    starts.set(row, static_cast<int32_t>(lesser(sum, most)));
+    if (copy.size > 0) copy.set(row, static_cast<int32_t>(lesser(sum, most)));
+  }
+};
+
+// Each slot's row, and the number of slots that have one.
+struct HoldersParams {
+  Boundaries boundaries;
+  Vector<int32_t> rows, total;
+
+  FD_SHARED int64_t num_items() const { return rows.size + 1; }
+
+  FD_SHARED void process(int64_t slot) const {
+    if (slot == rows.size) return total.set(0, static_cast<int32_t>(boundaries[boundaries.batch]));
+    rows.set(slot, static_cast<int32_t>(boundaries.holder_of(slot)));
+  }
+};
+
+void run_cpu(const StartsParams& params);
+void run_cuda(const StartsParams& params, Gpu& gpu);
 
 void run_cpu(const PackParams& params);
 void run_cuda(const PackParams& params, Gpu& gpu);

@@ -3,8 +3,13 @@
 
 namespace fd {
 
+void run_cpu(const StartsParams& params) {
+  for (int64_t row = 0, sum = 0; row < params.starts.size; sum += params.length(row++))
+    params.write(row, sum);
+}
+
 void run_cpu(const PackParams& shared_params) {
-  for (int64_t row = 0; row <= shared_params.boundaries.batch; ++row) {
+  for (int64_t row = 0; row < shared_params.cu_seqlens_q.size; ++row) {
     shared_params.write_boundary(row);
   }
   constexpr int64_t kBytesPerToken = 20;

@@ -13,6 +13,8 @@ struct RebuildIndex {
   Vector<const int32_t> offsets;
   bool has_offsets;
   int64_t max_input_length;
+  // If this is not empty, `offsets` has each output row's sequence, and this each one's first row.
+  Vector<const int32_t> first_rows;
 
   FD_SHARED int64_t batch() const { return cu_seqlens.size - 1; }
 
@@ -29,6 +31,12 @@ struct RebuildIndex {
 
   FD_SHARED int64_t source(int64_t row) const {
     if (!has_offsets) return first_kept(row);
+    if (first_rows.size > 0) {
+      const int64_t sequence = offsets[row];
+      if (!within(sequence, batch())) return sequence == -1 ? kIdle : kNoSequence;
+      const int64_t place = row - first_rows[sequence], first = first_kept(sequence);
+      return (first == kIdle) | (encoder[sequence] > 0) ? first : first + place;
+    }
     const int64_t padded = row + offsets[row];
     if (padded < 0 || padded / max_input_length >= batch()) return kNoSequence;
     const int64_t first = first_kept(padded / max_input_length);

@@ -60,6 +60,11 @@ struct Clocks {
     return -exact_log2(id == holder(id / kTileSize, tile) ? least : least + own);
   }
 
+  // One of a few numbers in (0, 1] that are independent of every clock.
+  FD_SHARED float uniform(uint32_t index) const {
+    return static_cast<float>((philox(2 * kMaxVocab + index).first >> 8) + 1) * 0x1p-24f;
+  }
+
   // More than the luck of any id in the tile whose draw starts with `word`, with room for rounding.
   // A clock is at least u / ln 2 / 64, and a float's bits, as a fixed-point number, are at most its
   // logarithm.

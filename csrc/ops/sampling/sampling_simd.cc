@@ -3,6 +3,7 @@
 
 #include "ops/sampling/cpu_row.h"
 #include "ops/sampling/logprobs.h"
+#include "ops/sampling/nucleus.h"
 #include "ops/sampling/probabilities.h"
 #include "ops/sampling/sample.h"
 #include "ops/sampling/shard.h"
@@ -26,6 +27,16 @@ void run_simd<kIsa>(const RejectionParams& params) {
 
 template <>
 void run_simd<kIsa>(const FilterParams& params) {
+  process_rows(params);
+}
+
+template <>
+void run_simd<kIsa>(const TruncatedParams& params) {
+  process_rows(params);
+}
+
+template <>
+void run_simd<kIsa>(const CandidatesParams& params) {
   process_rows(params);
 }
 

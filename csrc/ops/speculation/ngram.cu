@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kThreads) commit_kernel(FD_PARAMS NgramLaunch 
 void run_cuda(const NgramParams& params, Gpu& gpu) {
   // Split a row only while its buffers are long and the card has idle multiprocessors.
   constexpr int64_t kIdsWorthABlock = 4096;
-  const int64_t batch = params.this_time.size, ids = params.input_ids.cols + params.pre_ids.cols;
+  const int64_t batch = params.this_time.size,
+                ids = params.input_ids.cols + params.pre_ids.ids.cols;
   int cluster = 1;
   while (cluster < kLargestCluster && cluster * kIdsWorthABlock < ids) cluster *= 2;
   const NgramLaunch with_scratch{params, gpu.scratch<Match>(batch)};

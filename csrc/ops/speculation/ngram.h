@@ -4,9 +4,9 @@
 // together, and that is a running sum: see `commit`.
 #pragma once
 
-#include "core/views.h"
 #include "cpu/isa.h"
 #include "cuda/runtime.h"
+#include "ops/decode/generated.h"
 
 namespace fd {
 
@@ -49,12 +49,14 @@ struct Search {
 };
 
 struct NgramParams {
-  Matrix<const int64_t> input_ids, pre_ids;
+  Matrix<const int64_t> input_ids;
+  Generated<const int64_t> pre_ids;
   Vector<const int64_t> input_ids_len, step_idx, max_dec_len;
   Vector<const int32_t> draft_token_num, encoder, decoder;
   Matrix<int64_t> draft_tokens;
   Vector<int32_t> this_time;
   int64_t max_ngram_size, budget;
+  int first_column;  // of the generated ids: 1 in the older form, which leaves a slot empty
 
   FD_SHARED bool is_prefill(int64_t row) const { return encoder[row] > 0; }
   FD_SHARED bool is_decode(int64_t row) const { return !is_prefill(row) && decoder[row] != 0; }
@@ -63,12 +65,13 @@ struct NgramParams {
   FD_SHARED Search search(int64_t row) const {
     const int64_t step = step_idx[row], prompt_size = greater<int64_t>(input_ids_len[row], 0);
     const int64_t asked = draft_token_num[row];
-    const bool fits =
-        step < pre_ids.cols && prompt_size <= input_ids.cols && asked < draft_tokens.cols;
+    const Vector<const int64_t> history = pre_ids[row];
+    const bool fits = step <= history.size - first_column && prompt_size <= input_ids.cols &&
+                      asked < draft_tokens.cols;
     if (!is_decode(row) || !fits || step <= 0 || asked <= 0 || max_dec_len[row] <= step + 1)
       return {};
     return {{input_ids[row].data, prompt_size, input_ids.col_stride},
-            {pre_ids[row].data, step, pre_ids.col_stride},
+            {history.data, step - 1 + first_column, history.stride},
             lesser(max_ngram_size, step),
             lesser(asked, max_dec_len[row] - step - 1)};
   }

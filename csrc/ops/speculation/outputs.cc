@@ -1,5 +1,6 @@
 #include "ops/speculation/outputs.h"
 
+#include "core/each.h"
 #include "ops/padding/token_count.h"
 
 namespace fd {
@@ -13,7 +14,7 @@ void run_lengths(Call& call) {
   params.encoder = encoder.vector<const int32_t>(at_least(params.this_time.size));
   decoder.expect(DType::kInt32);
   params.lengths = call.output().vector<int32_t>();
-  call.launch(params);
+  call.launch(Each<OutputLengthsParams>{params});
 }
 
 const RegisterOp lengths_op({.name = "speculate_get_seq_lens_output",

@@ -41,9 +41,7 @@ struct OutputOffsetsParams {
   }
 };
 
-void run_cpu(const OutputLengthsParams& params);
 void run_cpu(const OutputOffsetsParams& params);
-void run_cuda(const OutputLengthsParams& params, Gpu& gpu);
 void run_cuda(const OutputOffsetsParams& params, Gpu& gpu);
 
 }  // namespace fd

@@ -2,10 +2,6 @@
 
 namespace fd {
 
-void run_cpu(const OutputLengthsParams& params) {
-  for (int64_t row = 0; row < params.num_items(); ++row) params.process(row);
-}
-
 void run_cpu(const OutputOffsetsParams& params) {
   const Boundaries& boundaries = params.boundaries;
   for (int64_t row = 0; row < boundaries.batch; ++row) {

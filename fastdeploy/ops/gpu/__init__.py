@@ -7,6 +7,7 @@ from fastdeploy.ops.gpu.decode import (
     set_stop_value_multi_ends,
     set_value_by_flags_and_idx,
     update_inputs,
+    update_inputs_v1,
 )
 from fastdeploy.ops.gpu.embedding import embedding_gather
 from fastdeploy.ops.gpu.embedding_training import (
@@ -24,6 +25,7 @@ from fastdeploy.ops.gpu.probabilities import (
     min_p_sampling,
     rejection_top_p_sampling,
     top_k_renorm_probs,
+    top_p_sampling,
 )
 from fastdeploy.ops.gpu.sampling import sample, sample_with_logprobs, verify_drafts
 from fastdeploy.ops.gpu.speculation import (
@@ -31,8 +33,18 @@ from fastdeploy.ops.gpu.speculation import (
     speculate_get_output_padding_offset,
     speculate_get_seq_lens_output,
 )
+from fastdeploy.ops.gpu.speculative_step import (
+    build_sampling_params,
+    speculate_get_token_penalty_multi_scores,
+    speculate_pre_process,
+    speculate_set_stop_value_multi_seqs,
+    top_p_candidates,
+    unified_update_model_status,
+    verify_draft_tokens,
+)
 
 __all__ = [
+    "build_sampling_params",
     "cached_attention",
     "causal_conv1d",
     "embedding_gather",
@@ -54,8 +66,16 @@ __all__ = [
     "speculate_get_output_padding_offset",
     "speculate_get_padding_offset",
     "speculate_get_seq_lens_output",
+    "speculate_get_token_penalty_multi_scores",
+    "speculate_pre_process",
+    "speculate_set_stop_value_multi_seqs",
     "top_k_renorm_probs",
+    "top_p_candidates",
+    "top_p_sampling",
+    "unified_update_model_status",
     "update_inputs",
+    "update_inputs_v1",
+    "verify_draft_tokens",
     "verify_drafts",
 ]
 

@@ -7,10 +7,16 @@ rows. Sequence lengths are int32; ids, steps and length limits are int64; flags 
 from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu._drop_in import drop_in
+from fastdeploy.ops.gpu import _current
+from fastdeploy.ops.gpu._compiled import compiled
+from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
 
 
-@drop_in
+def _starts_with_ids_and_logits(args: tuple[Tensor, ...]) -> bool:
+    return getattr(args[1], "dtype", None) != getattr(args[0], "dtype", None)
+
+
+@or_current_form(_current.get_token_penalty_multi_scores_2026, _starts_with_ids_and_logits)
 def get_token_penalty_multi_scores(
     pre_ids: Tensor,
     prompt_ids: Tensor,
@@ -80,7 +86,7 @@ def get_token_penalty_multi_scores(
     return logits
 
 
-@drop_in
+@or_current_form(_current.set_value_by_flags_and_idx_2026)
 def set_value_by_flags_and_idx(
     pre_ids_all: Tensor,
     input_ids: Tensor,
@@ -125,7 +131,7 @@ def set_value_by_flags_and_idx(
     )
 
 
-@drop_in
+@or_current_form(_current.set_stop_value_multi_ends_2026)
 def set_stop_value_multi_ends(
     topk_ids: Tensor,
     stop_flags: Tensor,
@@ -190,7 +196,7 @@ def set_stop_value_multi_ends(
     )
 
 
-@drop_in
+@or_current_form(_current.update_inputs_2026)
 def update_inputs(
     stop_flags: Tensor,
     not_need_stop: Tensor,
@@ -238,3 +244,45 @@ def update_inputs(
         next_tokens,
         is_block_step,
     )
+
+
+@drop_in
+@compiled()
+def update_inputs_v1(
+    stop_flags: Tensor,
+    not_need_stop: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    step_seq_lens_decoder: Tensor,
+    prompt_lens: Tensor,
+    topk_ids: Tensor,
+    input_ids: Tensor,
+    block_tables: Tensor,
+    next_tokens: Tensor,
+    is_block_step: Tensor,
+    block_size: int,
+    *,
+    prefill_one_step_stop: bool = False,
+) -> None:
+    """`update_inputs` for a scheduler that hands out prompts in chunks, and the cache in blocks.
+
+    A running row adds this step's tokens to `seq_lens_decoder`, and decodes its `next_tokens`. It
+    is flagged and idled instead if its prompt is unfinished, and its `topk_ids` becomes -1. It is
+    also flagged and idled if its next block is -1 or past the end of `block_tables`: then
+    `is_block_step` is set, and `step_seq_lens_decoder` keeps its length. `not_need_stop` says
+    whether a row still runs.
+
+    `prefill_one_step_stop` is FastDeploy's `PREFILL_NODE_ONE_STEP_STOP_V1`, which idles every row.
+
+    Example:
+        >>> import numpy as np
+        >>> flag, blocked, busy = np.zeros((3, 1), bool)
+        >>> lengths, ids = np.int32([[1], [0], [3], [0]]), np.int64([[0]])
+        >>> update_inputs_v1(
+        ...     flag, busy, *lengths, np.int64([2]), np.int64([8]), ids, np.int32([[0, -1]]),
+        ...     np.int64([8]), blocked, 4,
+        ... )
+        >>> lengths.ravel().tolist(), blocked.item()
+        ([0, 0, 0, 4], True)
+    """

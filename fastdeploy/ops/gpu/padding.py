@@ -6,11 +6,16 @@ B is the batch, L the padded width, T the number of packed tokens. Lengths and o
 
 from __future__ import annotations
 
+import numbers
+
 from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu._drop_in import drop_in
+from fastdeploy.ops.gpu import _current
+from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
 
 
-@drop_in
+@or_current_form(
+    _current.rebuild_padding_2026, lambda args: not isinstance(args[7], numbers.Integral)
+)
 def rebuild_padding(
     tmp_out: Tensor,
     cu_seqlens_q: Tensor,
@@ -70,7 +75,7 @@ def rebuild_padding(
     )[0]
 
 
-@drop_in
+@or_current_form(_current.get_padding_offset_2026)
 def get_padding_offset(
     input_ids: Tensor,
     cum_offsets: Tensor,

@@ -70,3 +70,45 @@ def min_p_sampling(probs: Tensor, min_p: Tensor) -> Tensor:
         [[4.0, 2.0, 0.0]]
     """
     return call("min_p_sampling", probs, min_p)[0]
+
+
+@drop_in
+def top_p_sampling(
+    x: Tensor,
+    ps: Tensor,
+    threshold: None = None,
+    topp_seed: Tensor | None = None,
+    seed: int = -1,
+    k: int = 0,
+    mode: str = "truncated",
+    return_top: bool = False,
+    name: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Draws as `paddle.tensor.top_p_sampling` does, but a seed gives other tokens than there.
+
+    Tokens line up from the likeliest, and the draw falls evenly in the first `ps` of their mass. So
+    the token at the cut has only a part of its own. What a row lacks of `ps` goes to its likeliest
+    token.
+
+    Args:
+        x: Probabilities [B, V] in float32, float16 or bfloat16.
+        ps: Each row's top-p.
+        topp_seed: Each row's seed, with which its token is the same in any slot.
+        seed: Without `topp_seed`, one for all rows. -1 draws from the framework's generator.
+        threshold, k, mode, return_top: Only their defaults are taken. `name` is not used.
+
+    Returns:
+        The token's probability and its id, each [B, 1]. They are 0 and -1 for a row with a NaN, an
+        infinity or no mass, or a negative `ps`.
+
+    Example:
+        >>> import numpy as np
+        >>> top_p_sampling(np.float32([[0.2, 0.5, 0.3]]), np.float32([0.4]))[1].tolist()
+        [[1]]
+    """
+    if threshold is not None or k or mode != "truncated" or return_top:
+        raise ValueError(
+            "top_p_sampling: threshold, k, mode and return_top must have their defaults"
+        )
+    scores, ids = call("top_p_sampling", x, ps, topp_seed, seed)
+    return scores, ids

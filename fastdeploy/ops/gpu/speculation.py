@@ -7,7 +7,8 @@ rows. Sequence lengths and offsets are int32; ids, steps and length limits are i
 from __future__ import annotations
 
 from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu._drop_in import drop_in
+from fastdeploy.ops.gpu import _current
+from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
 
 
 @drop_in
@@ -75,7 +76,7 @@ def speculate_get_output_padding_offset(
     )
 
 
-@drop_in
+@or_current_form(_current.ngram_match_2026)
 def ngram_match(
     input_ids: Tensor,
     input_ids_len: Tensor,
