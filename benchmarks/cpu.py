@@ -19,6 +19,7 @@ SECTIONS = {
     "sampling": ([cases.sampling], None, 1),
     "worst": ([cases.worst_cases], None, 1),
     "step": ([cases.decode_step], None, 1),
+    "buffers": ([cases.their_buffers], None, 1),
     "gathers": ([cases.gathers], None, 1),
     "tiny": ([cases.tiny], None, 1),
     "scaling": ([cases.scaling], None, 1),

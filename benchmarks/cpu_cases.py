@@ -141,6 +141,36 @@ def decode_step(inputs: Inputs) -> Cases:
     yield "mask, penalties, 2,048 ids", [_decode_step(row[None]) for row in inputs.rows()]
 
 
+def _from_their_buffers(logits: Array) -> Trial:
+    edits = samplers.decode_options(logits)
+    del edits["bitmask"]
+    history = np.hstack([edits.pop("prompt_ids"), edits.pop("output_ids"), np.full((1, 6144), -1)])
+    edits |= {
+        "token_ids": history,
+        "prompt_lens": np.array([1024]),
+        "output_lens": np.array([1024]),
+    }
+    tensor, given = paddle.to_tensor(logits), _tensors(edits)
+    names = ["repetition_penalty", "frequency_penalty", "presence_penalty"]
+    scores = [paddle.to_tensor([x]) for x in [*map(edits.get, names), samplers.TEMPERATURE]]
+    zero, top_p = paddle.to_tensor([0]), paddle.to_tensor([0.9])
+    rest = *scores, zero, zero, given["prompt_lens"], given["output_lens"], zero, zero
+    penalise: Any = ops.get_token_penalty_multi_scores
+
+    def sequence(call: int) -> Any:
+        edited = penalise(given["token_ids"], tensor.clone(), *rest)
+        return ops.top_p_sampling(paddle.nn.functional.softmax(edited), top_p, seed=call)[1]
+
+    contenders = {OURS: _our_sampler(tensor, **TOP_P, **edits), "our drop-in ops": sequence}
+    check = samplers.token_check(logits, **TOP_P, **edits)
+    return Trial(contenders, check, _our_sampler(tensor, **TOP_P))
+
+
+def their_buffers(inputs: Inputs) -> Cases:
+    """FastDeploy's current draw, with a copy of the row. The floor is plain top-p."""
+    yield "p = 0.9, 2,048 of 8,192 ids", [_from_their_buffers(row[None]) for row in inputs.rows()]
+
+
 def _copying(ours: Run, source: Array, picked: Array) -> Trial:
     expected = source[picked]
     torch_args = torch.from_numpy(source), 0, torch.from_numpy(picked)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -44,9 +43,9 @@ def _paddle_binding() -> Binding:
     return _paddle.call
 
 
-def keep_keyword_defaults(wrapper: Callable[..., Any]) -> None:
-    """Paddle 3.0's `to_static` loses them when it rewrites a function, so it must not."""
-    if _USES_PADDLE and inspect.unwrap(wrapper).__kwdefaults__:
+def keep_from_rewriting(wrapper: Callable[..., Any]) -> None:
+    """Paddle's `to_static` would rewrite it, and lose its decorators and keyword defaults."""
+    if _USES_PADDLE and (hasattr(wrapper, "__wrapped__") or wrapper.__kwdefaults__):
         importlib.import_module("paddle").jit.not_to_static(wrapper)
 
 

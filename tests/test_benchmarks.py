@@ -92,6 +92,7 @@ class Benchmarks(unittest.TestCase):
         for make in [
             cpu_cases.tiny,
             cpu_cases.penalties,
+            cpu_cases.their_buffers,
             cpu_cases.decode_step,
             cpu_cases.between_matmuls,
         ]:

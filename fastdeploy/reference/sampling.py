@@ -20,6 +20,11 @@ def _of_row(options: dict[str, Any], row: int) -> dict[str, Any]:
             picked[name] = value[row] if is_list else value[row].item()
         elif value is not None:
             picked[name] = np.asarray(value).item()
+    if "token_ids" in picked:
+        ids, prompt, output = map(picked.pop, ("token_ids", "prompt_lens", "output_lens"))
+        picked |= {"prompt_ids": ids[:prompt], "output_ids": ids[prompt : prompt + output]}
+        if min(prompt, output) < 0 or prompt + output > len(ids):
+            picked["temperature"] = -1  # out of range too, so the row gets no token
     return picked
 
 

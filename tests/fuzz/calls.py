@@ -201,6 +201,12 @@ class Calls:
         if self._pick(0, 0, 1):
             ids = self._lists(vocab)
             options |= dict(bias_ids=ids, bias_values=self._floats(*ids.shape))
+        if self._pick(0, 0, 1):
+            options = {k: v for k, v in options.items() if k not in ("prompt_ids", "output_ids")}
+            options |= dict(token_ids=self._ints(-1, vocab, self._batch, 30))
+            options |= dict(
+                prompt_lens=self._pick(4, self._rows(0, 9)), output_lens=self._rows(0, 25)
+            )
         seed = self._pick(7, self._rows(-(2**63), 2**63 - 1))
         return dict(logits=logits.astype(self._dtype), vocab_size=vocab, seed=seed, **options)
 

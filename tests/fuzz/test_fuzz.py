@@ -37,8 +37,9 @@ def make_case(name, number):
 
 class Fuzz(OracleTest):
     def test_every_op_is_covered(self):
-        # One runs inside sample_with_logprobs, and the other gets no input but its own messages.
-        self.assertEqual(set(dlpack.op_names()) - set(OPS), {"logprobs", "sample_shard"})
+        # These run inside other wrappers, but the last, which gets no input but its own messages.
+        inner = {"logprobs", "sample_from_buffer", "verify_drafts_from_buffer", "sample_shard"}
+        self.assertEqual(set(dlpack.op_names()) - set(OPS), inner)
 
     def test_every_wrapper_passes_each_argument_where_its_op_has_that_name(self):
         for name in OPS:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
-from fastdeploy.ops.gpu import sample, top_k_renorm_probs
+from fastdeploy.ops.gpu import sample, top_k_renorm_probs, verify_drafts
 from fastdeploy.reference._clocks import philox
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends, on_kernels
 
@@ -179,6 +179,41 @@ class Edits(SampleTest):
     def test_a_history_longer_than_shared_memory(self):
         history = self.rng.integers(50257, size=(1, 131072))
         self.check(sample, real_rows()[4:5], output_ids=history, frequency_penalty=2.0, seed=1)
+
+
+class OneBuffer(SampleTest):
+    @on_backends()
+    def test_the_prompt_and_then_the_output(self):
+        history = dict(token_ids=i64([[0, 1, 2]] * 4), prompt_lens=i64([1, 0, 0, 2]))
+        history |= dict(output_lens=i32([1, 2, 3, 2]), presence_penalty=9)
+        self.assertEqual(self.greedy([[4, 3, 2, 1]] * 4, **history), [0, 2, 3, -1])
+
+    @on_backends()
+    def test_drafts_count_after_the_output(self):
+        history = dict(token_ids=i64([[3, 0, 2]]), prompt_lens=1, output_lens=1, presence_penalty=9)
+        args = f32([[4, 3, 2, 1]] * 2), i64([[1]]), i32([2])
+        self.assertEqual(
+            self.check(verify_drafts, *args, temperature=0, seed=0, **history).ids.tolist(),
+            [[1, 2]],
+        )
+
+    @on_backends("emulator-hopper")
+    def test_the_rest_of_the_buffer_is_not_read(self):
+        history = dict(token_ids=np.zeros((1, 50_000), np.int64), prompt_lens=5, output_lens=5)
+        with self.backend.emulator.counting() as counts:
+            self.greedy([[4, 3]], repetition_penalty=2, **history)
+        self.assertEqual(counts["launches"], 1)
+        self.assertLess(counts["loaded_bytes"], 1000)
+
+    @on_backends("numpy")
+    def test_refusals(self):
+        ids = i64([[0, 1]])
+        for error, message, history in [
+            (TypeError, "output_lens must be an int or a tensor", dict(prompt_lens=1)),
+            (ValueError, "output_lens must be 0 to 1, got 2", dict(prompt_lens=1, output_lens=2)),
+            (ValueError, "takes the place of", dict(prompt_lens=1, output_lens=1, output_ids=ids)),
+        ]:
+            self.assert_refused(error, message, sample, f32([[1]]), token_ids=ids, **history)
 
 
 class Seeds(SampleTest):

@@ -35,6 +35,13 @@ std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more) 
   return parameters;
 }
 
+Op with_one_buffer(Op op, const char* name) {
+  op.name = name;
+  op.parameters.insert(op.parameters.end(), {tensor("token_ids"), per_row(integer("prompt_lens")),
+                                             per_row(integer("output_lens"))});
+  return op;
+}
+
 AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size) {
   if (!vocab_size.given()) return logits.any_matrix(kFloats, kAnySize, {1, kMaxVocab});
   AnyMatrix matrix = logits.any_matrix(kFloats, kAnySize, at_least(1));
@@ -66,6 +73,19 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size) {
       .bitmask = bitmask.matrix<const int32_t>(
           rows,
           {ceil_div<int64_t>(vocab_size, 32), ceil_div(greater(vocab_size, logits.size(1)), 32)})};
+  if (call.args.has("token_ids")) {
+    if (prompt_ids.given() || output_ids.given()) {
+      call["token_ids"].reject("takes the place of prompt_ids and output_ids");
+    }
+    options.has_one_buffer = true;
+    options.prompt_ids = call["token_ids"].any_matrix(kIntegers, rows, kListLength);
+    int64_t room = options.prompt_ids.cols;
+    for (const int i : {0, 1}) {
+      const Arg& lengths = call[i == 0 ? "prompt_lens" : "output_lens"];
+      if (!lengths.is_tensor) room -= lengths.integer_in({0, room});
+      options.integers[3 + i] = lengths.per_row_integer(rows);
+    }
+  }
   if (!seed.given()) options.shared_seed() = call.random_seed();
   return options;
 }

@@ -21,8 +21,9 @@ FD_SHARED RealRange offsets() { return {-kLargestFloat, kLargestFloat, "finite"}
 struct SampleOptions {
   int vocab_size;
   PerRow<float> reals[6];       // temperature, top_p, min_p, and the three penalties
-  PerRow<int64_t> integers[3];  // top_k, seed, position
+  PerRow<int64_t> integers[5];  // top_k, seed, position, and the lengths of prompt and output
   bool rows_share_seed;
+  bool has_one_buffer;  // then prompt_ids holds the output too, and the lengths say where
   AnyMatrix prompt_ids, output_ids, bias_ids, bias_values;
   Matrix<const int32_t> bitmask;
 
@@ -36,11 +37,11 @@ struct SampleOptions {
   FD_TWIN bool read(const Row& row, int64_t sequence, AnyVector drafts, DrawOptions& draw,
                     Edits& edits) const {
     float own_reals[6];
-    int64_t own_integers[3];
+    int64_t own_integers[5];
     row.look_up(reals, sequence, own_reals);
     row.look_up(integers, sequence, own_integers);
     const auto [temperature, top_p, min_p, repetition, frequency, presence] = own_reals;
-    const auto [k, seed, first_position] = own_integers;
+    const auto [k, seed, first_position, prompt_len, output_len] = own_integers;
     draw = {temperature, top_p, min_p, within(k, vocab_size) ? static_cast<int>(k) : 0,
             Clocks{static_cast<uint64_t>(seed), static_cast<uint64_t>(first_position) + drafts.size,
                    rows_share_seed ? static_cast<uint32_t>(sequence) : 0}};
@@ -50,13 +51,20 @@ struct SampleOptions {
              .repetition = repetition,
              .frequency = frequency,
              .presence = presence};
+    AnyVector prompt = prompt_ids[sequence], output = output_ids[sequence];
+    if (has_one_buffer) {
+      const int64_t first = clamped(prompt_len, prompt.size);
+      output = prompt.slice(first, clamped(output_len, prompt.size - first));
+      prompt.size = first;
+    }
     // A history that no penalty uses is not read.
-    if (edits.repetition != 1) edits.prompt_ids = prompt_ids[sequence];
+    if (edits.repetition != 1) edits.prompt_ids = prompt;
     if (edits.repetition != 1 || edits.frequency != 0 || edits.presence != 0) {
-      edits.output_ids = output_ids[sequence];
+      edits.output_ids = output;
       edits.draft_ids = drafts;
     }
-    return first_position >= 0 && temperatures().has(draw.temperature) &&
+    const bool fits = !has_one_buffer || (prompt.size == prompt_len && output.size == output_len);
+    return fits && first_position >= 0 && temperatures().has(draw.temperature) &&
            fractions().has(draw.top_p) && fractions().has(draw.min_p) &&
            divisors().has(edits.repetition) && offsets().has(edits.frequency) &&
            offsets().has(edits.presence);
@@ -65,6 +73,10 @@ struct SampleOptions {
 
 // The logits, the options, and then `more`.
 std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more = {});
+
+// The same op, under `name`, with the history in one buffer. It is an op of its own because
+// exported programs store each op's parameters.
+Op with_one_buffer(Op op, const char* name);
 
 template <size_t kCount>
 const auto& last_of(Args args) {

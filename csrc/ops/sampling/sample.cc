@@ -8,20 +8,21 @@ namespace {
 OutputSpecs infer_sample(Args args) { return {{DType::kInt64, {args[0].size(0)}}}; }
 
 void run_sample(Call& call) {
-  const AnyMatrix logits = read_logits(call.args.front(), call.args.back());
+  const AnyMatrix logits = read_logits(call.args.front(), call["vocab_size"]);
   call.launch(SampleParams{.logits = logits,
                            .options = read_options(call, logits.rows, logits.cols),
                            .ids = call.output().vector<int64_t>()});
 }
 
-const RegisterOp sample({.name = "sample",
-                         .parameters = sample_parameters(),
-                         .outputs = {"ids"},
-                         .infer = infer_sample,
-                         .run = run_sample});
+const Op kSample{.name = "sample",
+                 .parameters = sample_parameters(),
+                 .outputs = {"ids"},
+                 .infer = infer_sample,
+                 .run = run_sample};
+const RegisterOp sample(kSample), sample_buffer(with_one_buffer(kSample, "sample_from_buffer"));
 
 OutputSpecs infer_verify(Args args) {
-  const auto& [drafts, lengths] = last_of<2>(args);
+  const Arg& drafts = args.named("draft_ids");
   const int64_t steps = drafts.size(1) == kUnknown ? kUnknown : drafts.size(1) + 1;
   return {{DType::kInt64, {drafts.size(0), steps}}, {DType::kInt32, {drafts.size(0)}}};
 }
@@ -41,8 +42,8 @@ void check_lengths(const Arg& arg, int64_t most, int64_t rows) {
 }
 
 void run_verify(Call& call) {
-  const auto& [vocab_size, drafts, lengths] = last_of<3>(call.args);
-  VerifyParams params{.logits = read_logits(call.args.front(), vocab_size),
+  const Arg &drafts = call["draft_ids"], &lengths = call["seq_lens_output"];
+  VerifyParams params{.logits = read_logits(call.args.front(), call["vocab_size"]),
                       .drafts = drafts.any_matrix(kIntegers, kAnySize, {0, 1 << 20})};
   params.lengths = lengths.any_vector(kIntegers, params.drafts.rows);
   if (call.checks_contents()) {
@@ -54,12 +55,13 @@ void run_verify(Call& call) {
   call.launch(params);
 }
 
-const RegisterOp verify({.name = "verify_drafts",
-                         .parameters = sample_parameters({tensor("draft_ids"),
-                                                          tensor("seq_lens_output")}),
-                         .outputs = {"ids", "counts"},
-                         .infer = infer_verify,
-                         .run = run_verify});
+const Op kVerify{.name = "verify_drafts",
+                 .parameters = sample_parameters({tensor("draft_ids"), tensor("seq_lens_output")}),
+                 .outputs = {"ids", "counts"},
+                 .infer = infer_verify,
+                 .run = run_verify};
+const RegisterOp verify(kVerify),
+    verify_buffer(with_one_buffer(kVerify, "verify_drafts_from_buffer"));
 
 }  // namespace
 }  // namespace fd

@@ -80,4 +80,4 @@ __all__ = [
 ]
 
 for _name in __all__:
-    _dispatch.keep_keyword_defaults(globals()[_name])
+    _dispatch.keep_from_rewriting(globals()[_name])

@@ -40,6 +40,9 @@ def sample(
     bias_values: Tensor | None = None,
     bitmask: Tensor | None = None,
     vocab_size: int | None = None,
+    token_ids: Tensor | None = None,
+    prompt_lens: int | Tensor | None = None,
+    output_lens: int | Tensor | None = None,
 ) -> Tensor:
     """Draws a token from each row of logits, exactly, in one launch.
 
@@ -66,6 +69,10 @@ def sample(
         bias_values: Of the same shape. -inf bans a token.
         bitmask: int32 [B, ceil(V / 32)]. Token v is allowed if bit v % 32 of word v // 32 is set.
         vocab_size: Only this many columns of a padded head are tokens.
+        token_ids: In place of `prompt_ids` and `output_ids`, one buffer in which a row has its
+            prompt and then its output. What follows them is not read.
+        prompt_lens: With `token_ids`, the length of each row's prompt.
+        output_lens: With `token_ids`, the length of its output.
 
     Returns:
         int64 [B]. A row gets -1 if nothing is allowed, an allowed logit is NaN, or an entry of a
@@ -76,18 +83,30 @@ def sample(
         >>> sample(np.array([[1, 4, 2], [3, 0, 3]], np.float32), temperature=0).tolist()
         [1, 0]
     """
-    return call(
-        "sample", logits, temperature, top_k, top_p, min_p, seed, position,
+    values = (
+        logits, temperature, top_k, top_p, min_p, seed, position,
         repetition_penalty, frequency_penalty, presence_penalty,
         prompt_ids, output_ids, bias_ids, bias_values, bitmask, vocab_size,
-    )[0]  # fmt: skip
+    )  # fmt: skip
+    if token_ids is None and prompt_lens is None and output_lens is None:
+        return call("sample", *values)[0]
+    return call("sample_from_buffer", *values, token_ids, prompt_lens, output_lens)[0]
 
 
-_DEFAULTS: dict[str, Any] = dict(sample.__kwdefaults__ or {})
+_BUFFER = ("token_ids", "prompt_lens", "output_lens")
+_DEFAULTS = {k: v for k, v in (sample.__kwdefaults__ or {}).items() if k not in _BUFFER}
+
+
+def _call_sampler(op: str, caller: str, logits: Tensor, given: dict[str, Any], *more: Any) -> Any:
+    buffer = [given.pop(name, None) for name in _BUFFER]
+    values = logits, *all_options(caller, given).values(), *more
+    if buffer[0] is None and buffer[1] is None and buffer[2] is None:
+        return call(op, *values)
+    return call(f"{op}_from_buffer", *values, *buffer)
 
 
 def all_options(op: str, given: dict[str, Any]) -> dict[str, Any]:
-    """`sample`'s options in order, with its defaults for those not given."""
+    """`sample`'s options up to `vocab_size` in order, with its defaults for those not given."""
     for name in given:
         if name not in _DEFAULTS:
             raise TypeError(f"{op}() got an unexpected keyword argument '{name}'")
@@ -114,9 +133,8 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
         >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
         ([1], [1], [[1, 2]])
     """
-    options = all_options("sample_with_logprobs", options)
-    ids = call("sample", logits, *options.values())[0]
-    scores = call("logprobs", logits, ids, num_logprobs, options["vocab_size"])
+    ids = _call_sampler("sample", "sample_with_logprobs", logits, options)[0]
+    scores = call("logprobs", logits, ids, num_logprobs, options.get("vocab_size"))
     return tuple.__new__(Sampled, [ids, *scores])
 
 
@@ -145,6 +163,6 @@ def verify_drafts(
         >>> ids.tolist(), counts.tolist()
         ([[2, 3, -1]], [2])
     """
-    values = all_options("verify_drafts", options).values()
-    outputs = call("verify_drafts", logits, *values, draft_ids, seq_lens_output)
+    drafts = draft_ids, seq_lens_output
+    outputs = _call_sampler("verify_drafts", "verify_drafts", logits, options, *drafts)
     return tuple.__new__(Verified, outputs)
