@@ -71,6 +71,7 @@ include(cmake/paddle.cmake)
 
 configure_file(cmake/native_init.py.in fastdeploy_native/__init__.py @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/fastdeploy_native/__init__.py DESTINATION fastdeploy_native)
+install(FILES cmake/fastdeploy_ops_home.pth DESTINATION .)
 
 if(FASTDEPLOY_EMULATOR)
   add_subdirectory(tests/emulator)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 __all__ = ["LLM", "SamplingParams"]
 
 if TYPE_CHECKING:
-    from fastdeploy.engine import LLM, SamplingParams
+    from .engine import LLM, SamplingParams
 else:
 
     def __getattr__(name: str) -> object:
         # The engine needs Paddle, and the ops must import without it.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from fastdeploy import engine
+        from . import engine
 
         return getattr(engine, name)

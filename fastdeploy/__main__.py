@@ -1,5 +1,5 @@
 import sys
 
-from fastdeploy.cli import main
+from .cli import main
 
 sys.exit(main())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import paddle
 
-from fastdeploy._dispatch import Tensor
+from ._dispatch import Tensor
 
 
 def device_of(tensor: Tensor) -> str:

@@ -6,8 +6,8 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from fastdeploy._frameworks import FRAMEWORKS
-from fastdeploy._native import build, dlpack
+from ._frameworks import FRAMEWORKS
+from ._native import build, dlpack
 
 # A paddle.Tensor, or a NumPy, PyTorch or CuPy array. An op returns the kind that it was given.
 Tensor: TypeAlias = Any
@@ -37,7 +37,7 @@ def _find_binding(op: str, tensor_type: type) -> Binding:
 
 
 def _paddle_binding() -> Binding:
-    from fastdeploy import _paddle, _paddle_program
+    from . import _paddle, _paddle_program
 
     _paddle_program.trace_as_one_op(call)
     return _paddle.call

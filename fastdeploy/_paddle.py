@@ -10,8 +10,8 @@ import paddle
 from paddle.base.framework import in_dygraph_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from fastdeploy import _paddle_program
-from fastdeploy._native import build
+from . import _paddle_program
+from ._native import build
 
 
 def installed_paddle() -> str:

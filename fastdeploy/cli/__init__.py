@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fastdeploy.cli import _generate, _info
+from . import _generate, _info
 
 
 def main(argv: Sequence[str] | None = None) -> int:

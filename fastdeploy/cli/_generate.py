@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fastdeploy.cli._prompt_files import read_prompts
+from ._prompt_files import read_prompts
 
 if TYPE_CHECKING:
-    from fastdeploy.engine import StreamOutput
+    from ..engine import StreamOutput
 
 # Options that are left out keep the defaults of SamplingParams and LLM.
 _SAMPLING: dict[str, dict[str, Any]] = {
@@ -49,9 +49,9 @@ def run(argv: Sequence[str]) -> None:
         prompts |= read_prompts(arguments.prompts_file)
 
     # Paddle takes seconds to import, which --help and a mistyped path should not wait for.
-    from fastdeploy.engine import LLM, SamplingParams
-    from fastdeploy.engine._llm import prompt_reader
-    from fastdeploy.models._checkpoint import Checkpoint
+    from ..engine import LLM, SamplingParams
+    from ..engine._llm import prompt_reader
+    from ..models._checkpoint import Checkpoint
 
     # Importing Paddle lowers the root logger to INFO, which would print each request to the hub.
     logging.getLogger().setLevel(logging.WARNING)

@@ -15,9 +15,9 @@ from typing import Any, Literal, TypeAlias
 import paddle
 import paddle.distributed as dist
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _nccl
-from fastdeploy.distributed._pieces import (
+from .._dispatch import Tensor
+from . import _nccl
+from ._pieces import (
     copy,
     cut,
     empty_like,

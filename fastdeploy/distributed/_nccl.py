@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed._pieces import cut, empty_like, join, pad_rows, spans, zeros_like
+from .._dispatch import Tensor
+from ._pieces import cut, empty_like, join, pad_rows, spans, zeros_like
 
 
 def all_gather(gathered: Tensor, tensor: Tensor, group: Any) -> None:

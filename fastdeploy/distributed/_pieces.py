@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import paddle
 
-from fastdeploy._device import device_of, on_device
-from fastdeploy._dispatch import Tensor
+from .._device import device_of, on_device
+from .._dispatch import Tensor
 
 
 def chunk(size: int, parts: int, index: int) -> range:

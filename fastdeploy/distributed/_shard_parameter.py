@@ -8,13 +8,13 @@ import warnings
 import paddle
 import paddle.distributed as dist
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._agreement import Agreement
-from fastdeploy.distributed._lookup_checks import read_integer
-from fastdeploy.distributed._pieces import copy, cut, is_empty
-from fastdeploy.distributed._sharded_lookup import sharded_lookup
-from fastdeploy.distributed._sharded_tensor import (
+from .._dispatch import Tensor
+from . import _collectives as collectives
+from ._agreement import Agreement
+from ._lookup_checks import read_integer
+from ._pieces import copy, cut, is_empty
+from ._sharded_lookup import sharded_lookup
+from ._sharded_tensor import (
     ChunkShardingSpec,
     Layout,
     ShardedTensor,

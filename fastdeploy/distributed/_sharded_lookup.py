@@ -8,20 +8,20 @@ from typing import Any
 
 import paddle
 
-from fastdeploy._device import device_of, on_device
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._agreement import Agreement
-from fastdeploy.distributed._lookup_checks import check_ids, read_options
-from fastdeploy.distributed._pieces import copy, cut, is_empty, join, reshape, spans
-from fastdeploy.distributed._sharded_tensor import ShardedTensor
-from fastdeploy.ops.gpu import (
+from .._device import device_of, on_device
+from .._dispatch import Tensor
+from ..ops.gpu import (
     embedding_gather,
     embedding_gather_backward,
     embedding_norms,
     embedding_renorm,
 )
-from fastdeploy.ops.gpu._lookup_gradient import needs_gradient
+from ..ops.gpu._lookup_gradient import needs_gradient
+from . import _collectives as collectives
+from ._agreement import Agreement
+from ._lookup_checks import check_ids, read_options
+from ._pieces import copy, cut, is_empty, join, reshape, spans
+from ._sharded_tensor import ShardedTensor
 
 
 def sharded_lookup(

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._lookup_checks import read_integer
-from fastdeploy.distributed._pieces import chunk
+from .._dispatch import Tensor
+from . import _collectives as collectives
+from ._lookup_checks import read_integer
+from ._pieces import chunk
 
 _PLACEMENT = re.compile(r"rank:(\d+)(?:/(cpu|(?:gpu|cuda):\d+))?")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import paddle
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._agreement import Agreement
-from fastdeploy.ops.gpu.sampling import all_options
+from .._dispatch import Tensor, call
+from ..ops.gpu.sampling import all_options
+from . import _collectives as collectives
+from ._agreement import Agreement
 
 # Up to this top_k, ranks send their first keys in one round. Beyond it they search by counting.
 _MOST_KEYS = 256

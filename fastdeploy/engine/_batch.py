@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import paddle
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.engine._outputs import TokenLogprobs
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._sampler import draw, is_penalised, sampling_options
-from fastdeploy.engine._upload import padded, vector
-from fastdeploy.models._language_model import LanguageModel
-from fastdeploy.models._step import Caches, Step
-from fastdeploy.ops import gpu as ops
+from .._dispatch import Tensor
+from ..models._language_model import LanguageModel
+from ..models._step import Caches, Step
+from ..ops import gpu as ops
+from ._outputs import TokenLogprobs
+from ._request import Request
+from ._sampler import draw, is_penalised, sampling_options
+from ._upload import padded, vector
 
 # A batch has room for this much more history, and is then built anew.
 _MOST_STEPS = 256

@@ -6,16 +6,16 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from fastdeploy._checks import check_int
-from fastdeploy._device import on_device
-from fastdeploy.engine._outputs import RequestOutput, StreamOutput
-from fastdeploy.engine._prompts import Params, PromptReader, Prompts
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._scheduler import Scheduler
-from fastdeploy.models._pretrained import blueprint_of, load_model
+from .._checks import check_int
+from .._device import on_device
+from ..models._pretrained import blueprint_of, load_model
+from ._outputs import RequestOutput, StreamOutput
+from ._prompts import Params, PromptReader, Prompts
+from ._request import Request
+from ._scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from fastdeploy.models._checkpoint import Checkpoint
+    from ..models._checkpoint import Checkpoint
 
 _MOST_DRAFT_TOKENS = 32
 
@@ -49,7 +49,7 @@ class LLM:
         dtype: str = "auto",
     ) -> None:
         # Imported here, so that a missing extra is reported only to those who need it.
-        from fastdeploy.models._checkpoint import Checkpoint
+        from ..models._checkpoint import Checkpoint
 
         self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fastdeploy._checks import check_int, check_real
+from .._checks import check_int, check_real
 
 _MOST = 2**63 - 1
 _MOST_LOGPROBS = 1024

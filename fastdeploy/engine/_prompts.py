@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
-from fastdeploy._checks import check_int
-from fastdeploy.engine._params import SamplingParams
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._text import Detokenizer
+from .._checks import check_int
+from ._params import SamplingParams
+from ._request import Request
+from ._text import Detokenizer
 
 Prompt: TypeAlias = str | Sequence[int]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fastdeploy.engine._outputs import (
+from ._outputs import (
     CompletionOutput,
     FinishReason,
     RequestOutput,
     StreamOutput,
     TokenLogprobs,
 )
-from fastdeploy.engine._params import SamplingParams
-from fastdeploy.engine._text import Detokenizer
+from ._params import SamplingParams
+from ._text import Detokenizer
 
 
 @dataclass(eq=False, slots=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.engine._outputs import TokenLogprobs
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._upload import padded, upload, vector
-from fastdeploy.ops.gpu import sample, sample_with_logprobs
+from .._dispatch import Tensor
+from ..ops.gpu import sample, sample_with_logprobs
+from ._outputs import TokenLogprobs
+from ._request import Request
+from ._upload import padded, upload, vector
 
 _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _PER_ROW = {"top_k": "int64"} | dict.fromkeys(

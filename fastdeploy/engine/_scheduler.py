@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from fastdeploy.engine._batch import Batch
-from fastdeploy.engine._outputs import StreamOutput
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._speculation import SpeculativeBatch
-from fastdeploy.models._language_model import LanguageModel
+from ..models._language_model import LanguageModel
+from ._batch import Batch
+from ._outputs import StreamOutput
+from ._request import Request
+from ._speculation import SpeculativeBatch
 
 
 class Scheduler:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fastdeploy.engine._batch import Batch, Drawn
-from fastdeploy.engine._request import Request
-from fastdeploy.engine._upload import vector
-from fastdeploy.models._language_model import LanguageModel
-from fastdeploy.models._step import Caches
-from fastdeploy.ops import gpu as ops
+from ..models._language_model import LanguageModel
+from ..models._step import Caches
+from ..ops import gpu as ops
+from ._batch import Batch, Drawn
+from ._request import Request
+from ._upload import vector
 
 _LONGEST_NGRAM = 4
 

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fastdeploy._dispatch import Tensor
+from .._dispatch import Tensor
 
 
 def upload(array: NDArray[Any]) -> Tensor:

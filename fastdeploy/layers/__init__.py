@@ -1,7 +1,7 @@
 """Embedding layers for Paddle, on one device or split over ranks."""
 
-from fastdeploy.layers._embedding import Embedding, embedding
-from fastdeploy.layers._tensor_parallel import TensorParallelEmbedding
-from fastdeploy.layers._weights import Weights
+from ._embedding import Embedding, embedding
+from ._tensor_parallel import TensorParallelEmbedding
+from ._weights import Weights
 
 __all__ = ["Embedding", "TensorParallelEmbedding", "Weights", "embedding"]

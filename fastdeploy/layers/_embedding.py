@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import paddle
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed._lookup_checks import check_ids, read_integer, read_options
-from fastdeploy.distributed._sharded_lookup import sharded_lookup
-from fastdeploy.distributed._sharded_tensor import ShardedTensor
-from fastdeploy.ops.gpu import embedding_renorm
-from fastdeploy.ops.gpu._lookup_gradient import gather
+from .._dispatch import Tensor
+from ..distributed._lookup_checks import check_ids, read_integer, read_options
+from ..distributed._sharded_lookup import sharded_lookup
+from ..distributed._sharded_tensor import ShardedTensor
+from ..ops.gpu import embedding_renorm
+from ..ops.gpu._lookup_gradient import gather
 
 
 def embedding(

@@ -10,12 +10,12 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._agreement import Agreement
-from fastdeploy.distributed._pieces import chunk, copy, pad_rows
-from fastdeploy.layers._weights import Weights
-from fastdeploy.ops.gpu._lookup_gradient import gather, needs_gradient
+from .._dispatch import Tensor
+from ..distributed import _collectives as collectives
+from ..distributed._agreement import Agreement
+from ..distributed._pieces import chunk, copy, pad_rows
+from ..ops.gpu._lookup_gradient import gather, needs_gradient
+from ._weights import Weights
 
 
 class TensorParallelEmbedding(paddle.nn.Layer):

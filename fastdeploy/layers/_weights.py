@@ -11,9 +11,9 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._pieces import chunk
+from .._dispatch import Tensor
+from ..distributed import _collectives as collectives
+from ..distributed._pieces import chunk
 
 
 @dataclass(frozen=True)

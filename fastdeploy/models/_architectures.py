@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fastdeploy._checks import check_choice
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._gpt import GPTModel
-from fastdeploy.models._language_model import LanguageModel
-from fastdeploy.models._mamba import MambaModel, mamba_stack_spec
+from .._checks import check_choice
+from ._config import TransformerConfig
+from ._gpt import GPTModel
+from ._language_model import LanguageModel
+from ._mamba import MambaModel, mamba_stack_spec
 
 
 @dataclass(frozen=True)

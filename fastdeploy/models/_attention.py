@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import paddle
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig, attention_head_dim, kv_heads
-from fastdeploy.models._mask import masked_attention
-from fastdeploy.models._parts import Branch, Linear, Projection, output_initializer
-from fastdeploy.models._step import Step
-from fastdeploy.ops.gpu import cached_attention
-from fastdeploy.ops.gpu._layers import split_heads
+from .._dispatch import Tensor
+from ..ops.gpu import cached_attention
+from ..ops.gpu._layers import split_heads
+from ._config import TransformerConfig, attention_head_dim, kv_heads
+from ._mask import masked_attention
+from ._parts import Branch, Linear, Projection, output_initializer
+from ._step import Step
 
 
 class SelfAttention(Branch):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from fastdeploy._checks import check_choice, check_int, check_real
-from fastdeploy.ops.gpu._layers import ACTIVATIONS
+from .._checks import check_choice, check_int, check_real
+from ..ops.gpu._layers import ACTIVATIONS
 
 DTYPES = ("float32", "float16", "bfloat16")
 

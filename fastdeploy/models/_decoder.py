@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from paddle import nn
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._parts import Branch, Projection, ResidualNorm, Table, with_bias
-from fastdeploy.models._rotary import Rotary
-from fastdeploy.models._step import Caches, Step
+from .._dispatch import Tensor
+from ._config import TransformerConfig
+from ._parts import Branch, Projection, ResidualNorm, Table, with_bias
+from ._rotary import Rotary
+from ._step import Caches, Step
 
 
 class Embedding(nn.Layer):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from fastdeploy.models._attention import SelfAttention
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._language_model import LanguageModel
-from fastdeploy.models._mlp import MLP
+from ._attention import SelfAttention
+from ._config import TransformerConfig
+from ._language_model import LanguageModel
+from ._mlp import MLP
 
 
 class GPTModel(LanguageModel):

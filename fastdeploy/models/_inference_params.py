@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import paddle
 
-from fastdeploy._checks import check_int
-from fastdeploy.models._decoder import Decoder
-from fastdeploy.models._step import Caches
+from .._checks import check_int
+from ._decoder import Decoder
+from ._step import Caches
 
 
 class InferenceParams:

@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import paddle
 from paddle import nn
 
-from fastdeploy._checks import check_choice, check_int
-from fastdeploy._device import device_of, on_device, require_gpu
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig, attention_head_dim
-from fastdeploy.models._decoder import Decoder, Embedding
-from fastdeploy.models._inference_params import InferenceParams
-from fastdeploy.models._mask import hidden_keys
-from fastdeploy.models._mixer import MambaMixer
-from fastdeploy.models._parts import Branch, Table
-from fastdeploy.models._rotary import Rotary
-from fastdeploy.models._step import Step
+from .._checks import check_choice, check_int
+from .._device import device_of, on_device, require_gpu
+from .._dispatch import Tensor
+from ._config import TransformerConfig, attention_head_dim
+from ._decoder import Decoder, Embedding
+from ._inference_params import InferenceParams
+from ._mask import hidden_keys
+from ._mixer import MambaMixer
+from ._parts import Branch, Table
+from ._rotary import Rotary
+from ._step import Step
 
 Model = TypeVar("Model", bound="LanguageModel")
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from fastdeploy.models._attention import SelfAttention
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._language_model import LanguageModel
-from fastdeploy.models._mixer import MambaMixer
-from fastdeploy.models._mlp import MLP
-from fastdeploy.models._parts import Branch
-from fastdeploy.models._pattern import layer_pattern
+from ._attention import SelfAttention
+from ._config import TransformerConfig
+from ._language_model import LanguageModel
+from ._mixer import MambaMixer
+from ._mlp import MLP
+from ._parts import Branch
+from ._pattern import layer_pattern
 
 # The layer that each symbol of a pattern stands for.
 mamba_stack_spec: Mapping[str, type[Branch]] = MappingProxyType(

@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig, quotient
-from fastdeploy.models._parts import (
+from .._dispatch import Tensor
+from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
+from ._config import TransformerConfig, quotient
+from ._parts import (
     Branch,
     Linear,
     Projection,
@@ -19,8 +20,7 @@ from fastdeploy.models._parts import (
     parameter,
     with_bias,
 )
-from fastdeploy.models._step import Step
-from fastdeploy.ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
+from ._step import Step
 
 
 class CausalConv(nn.Layer):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.models._parts import Branch, Linear, Projection, output_initializer
-from fastdeploy.models._step import Step
-from fastdeploy.ops.gpu._layers import activate
+from .._dispatch import Tensor
+from ..ops.gpu._layers import activate
+from ._config import TransformerConfig
+from ._parts import Branch, Linear, Projection, output_initializer
+from ._step import Step
 
 
 class MLP(Branch):

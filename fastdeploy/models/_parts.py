@@ -7,10 +7,10 @@ from typing import Any, ClassVar, TypeAlias
 import paddle
 from paddle import nn
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._config import TransformerConfig
-from fastdeploy.ops.gpu import embedding_gather
-from fastdeploy.ops.gpu._layers import add_norm
+from .._dispatch import Tensor
+from ..ops.gpu import embedding_gather
+from ..ops.gpu._layers import add_norm
+from ._config import TransformerConfig
 
 # A matrix product, and its bias if it has one. The op that reads the product adds the bias.
 Projection: TypeAlias = tuple[Tensor, Tensor | None]

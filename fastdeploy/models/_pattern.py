@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastdeploy._checks import check_real
+from .._checks import check_real
 
 
 def layer_pattern(

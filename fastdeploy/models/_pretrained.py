@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import paddle
 
-from fastdeploy._checks import check_choice, check_int
-from fastdeploy._dispatch import Tensor
-from fastdeploy.models._architectures import Blueprint, Options, read_blueprint
-from fastdeploy.models._config import DTYPES, attention_head_dim, kv_heads
-from fastdeploy.models._language_model import LanguageModel
+from .._checks import check_choice, check_int
+from .._dispatch import Tensor
+from ._architectures import Blueprint, Options, read_blueprint
+from ._config import DTYPES, attention_head_dim, kv_heads
+from ._language_model import LanguageModel
 
 if TYPE_CHECKING:
-    from fastdeploy.models._checkpoint import Checkpoint, Tensors
+    from ._checkpoint import Checkpoint, Tensors
 
 _PREFIX = re.compile(r"^(transformer|model|backbone)\.")
 # Constants that older releases of transformers saved among the weights.
@@ -42,7 +42,7 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
         OSError: If a file cannot be found or fetched.
     """
     # Imported here, since models built from a config need none of the extra's libraries.
-    from fastdeploy.models._checkpoint import Checkpoint
+    from ._checkpoint import Checkpoint
 
     return load_model(Checkpoint(name), dtype)
 

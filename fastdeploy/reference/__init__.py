@@ -1,43 +1,43 @@
 """What each op computes, in plain NumPy: slow, obvious, and sharing no logic with the kernels."""
 
-from fastdeploy.reference.attention import cached_attention
-from fastdeploy.reference.decode import (
+from .attention import cached_attention
+from .decode import (
     get_token_penalty_multi_scores,
     set_stop_value_multi_ends,
     set_value_by_flags_and_idx,
     update_inputs,
     update_inputs_v1,
 )
-from fastdeploy.reference.embedding import embedding_gather
-from fastdeploy.reference.embedding_training import (
+from .embedding import embedding_gather
+from .embedding_training import (
     embedding_gather_backward,
     embedding_norms,
     embedding_renorm,
 )
-from fastdeploy.reference.mamba import causal_conv1d, gated_rms_norm, selective_scan
-from fastdeploy.reference.padding import (
+from .mamba import causal_conv1d, gated_rms_norm, selective_scan
+from .padding import (
     get_padding_offset,
     rebuild_padding,
     speculate_get_padding_offset,
 )
-from fastdeploy.reference.probabilities import (
+from .probabilities import (
     min_p_sampling,
     rejection_top_p_sampling,
     top_k_renorm_probs,
     top_p_sampling,
 )
-from fastdeploy.reference.sampling import (
+from .sampling import (
     sample,
     sample_with_logprobs,
     sampling_distribution,
     verify_drafts,
 )
-from fastdeploy.reference.speculation import (
+from .speculation import (
     ngram_match,
     speculate_get_output_padding_offset,
     speculate_get_seq_lens_output,
 )
-from fastdeploy.reference.speculative_step import (
+from .speculative_step import (
     build_sampling_params,
     speculate_get_token_penalty_multi_scores,
     speculate_pre_process,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastdeploy.reference import decode, padding, speculation
-from fastdeploy.reference._types import Array
+from . import decode, padding, speculation
+from ._types import Array
 
 
 def history_of(token_ids_all: Array, prompt_lens: Array, b: int) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastdeploy.reference._types import Array
+from ._types import Array
 
 
 def _plus(x: Array, bias: Array | None) -> Array:

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from fastdeploy.reference._types import Array
+from ._types import Array
 
 
 def packed_tokens(

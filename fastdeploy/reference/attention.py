@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastdeploy.reference._sequences import packed_tokens
-from fastdeploy.reference._types import Array
+from ._sequences import packed_tokens
+from ._types import Array
 
 
 def cached_attention(

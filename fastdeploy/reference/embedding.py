@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy.reference._types import Array
+from ._types import Array
 
 
 def embedding_gather(ids: Array, weight: Array, vocab_start: int = 0) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy.reference._types import Array
+from ._types import Array
 
 
 def embedding_gather_backward(

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fastdeploy.reference._sequences import packed_tokens
-from fastdeploy.reference._types import Array
+from ._sequences import packed_tokens
+from ._types import Array
 
 
 def _silu(x: Array) -> Array:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastdeploy.reference._clocks import clocks, uniform
-from fastdeploy.reference._types import Array
+from ._clocks import clocks, uniform
+from ._types import Array
 
 
 def _has_mass(row: Array) -> bool:

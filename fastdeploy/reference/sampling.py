@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdeploy.reference._clocks import clocks
-from fastdeploy.reference._types import Array
+from ._clocks import clocks
+from ._types import Array
 
 
 def _of_row(options: dict[str, Any], row: int) -> dict[str, Any]:

@@ -6,10 +6,10 @@ import itertools
 
 import numpy as np
 
-from fastdeploy.reference import decode
-from fastdeploy.reference._clocks import uniform
-from fastdeploy.reference._current import bad_lists, get_padding_offset_2026, history_of
-from fastdeploy.reference._types import Array
+from . import decode
+from ._clocks import uniform
+from ._current import bad_lists, get_padding_offset_2026, history_of
+from ._types import Array
 
 _SEEDS = 2**63 - 2
 

@@ -1,4 +1,4 @@
 """`fastdeploy.ops.gpu`, at the path from which FastDeploy's code imports its ops."""
 
-from fastdeploy.ops.gpu import *  # noqa: F403
-from fastdeploy.ops.gpu import __all__ as __all__
+from ...ops.gpu import *  # noqa: F403
+from ...ops.gpu import __all__ as __all__

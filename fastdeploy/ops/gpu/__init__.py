@@ -1,39 +1,39 @@
 """Every op. Each runs on its tensors' device, and returns tensors of their framework."""
 
-from fastdeploy import _dispatch
-from fastdeploy.ops.gpu.attention import cached_attention
-from fastdeploy.ops.gpu.decode import (
+from ... import _dispatch
+from .attention import cached_attention
+from .decode import (
     get_token_penalty_multi_scores,
     set_stop_value_multi_ends,
     set_value_by_flags_and_idx,
     update_inputs,
     update_inputs_v1,
 )
-from fastdeploy.ops.gpu.embedding import embedding_gather
-from fastdeploy.ops.gpu.embedding_training import (
+from .embedding import embedding_gather
+from .embedding_training import (
     embedding_gather_backward,
     embedding_norms,
     embedding_renorm,
 )
-from fastdeploy.ops.gpu.mamba import causal_conv1d, gated_rms_norm, selective_scan
-from fastdeploy.ops.gpu.padding import (
+from .mamba import causal_conv1d, gated_rms_norm, selective_scan
+from .padding import (
     get_padding_offset,
     rebuild_padding,
     speculate_get_padding_offset,
 )
-from fastdeploy.ops.gpu.probabilities import (
+from .probabilities import (
     min_p_sampling,
     rejection_top_p_sampling,
     top_k_renorm_probs,
     top_p_sampling,
 )
-from fastdeploy.ops.gpu.sampling import sample, sample_with_logprobs, verify_drafts
-from fastdeploy.ops.gpu.speculation import (
+from .sampling import sample, sample_with_logprobs, verify_drafts
+from .speculation import (
     ngram_match,
     speculate_get_output_padding_offset,
     speculate_get_seq_lens_output,
 )
-from fastdeploy.ops.gpu.speculative_step import (
+from .speculative_step import (
     build_sampling_params,
     speculate_get_token_penalty_multi_scores,
     speculate_pre_process,

@@ -8,8 +8,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from fastdeploy._dispatch import call
-from fastdeploy._native import dlpack
+from ..._dispatch import call
+from ..._native import dlpack
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ its history of generated ids.
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.ops.gpu._compiled import compiled
+from ..._dispatch import Tensor
+from ._compiled import compiled
 
 
 @compiled()

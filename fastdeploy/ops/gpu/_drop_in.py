@@ -11,6 +11,8 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 # Tells apart two forms with the same number of arguments, from those that were given by position.
 Test = Callable[[tuple[Any, ...]], bool]
 
+DROP_INS: set[str] = set()  # the names that FastDeploy has too
+
 
 def _positional(op: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(op).parameters.values()
@@ -19,6 +21,7 @@ def _positional(op: Callable[..., Any]) -> list[str]:
 
 def drop_in(op: Op, current: Callable[..., Any] | None = None, test: Test | None = None) -> Op:
     """Makes each TypeError name the forms that we take: another form is its likeliest cause."""
+    DROP_INS.add(op.__name__)
     forms = [f"{op.__name__}({', '.join(_positional(form))})" for form in (op, current) if form]
     names = _positional(current) if current else []
     keywords = set(inspect.signature(current).parameters) if current else set()

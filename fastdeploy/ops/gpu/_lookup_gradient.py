@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu.embedding_training import embedding_gather_backward
+from ..._dispatch import Tensor, call
+from .embedding_training import embedding_gather_backward
 
 
 def needs_gradient(weight: Tensor) -> bool:

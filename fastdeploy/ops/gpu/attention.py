@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor, call
+from ..._dispatch import Tensor, call
 
 
 def cached_attention(

@@ -6,10 +6,10 @@ rows. Sequence lengths are int32; ids, steps and length limits are int64; flags 
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu import _current
-from fastdeploy.ops.gpu._compiled import compiled
-from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
+from ..._dispatch import Tensor, call
+from . import _current
+from ._compiled import compiled
+from ._drop_in import drop_in, or_current_form
 
 
 def _starts_with_ids_and_logits(args: tuple[Tensor, ...]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor, call
+from ..._dispatch import Tensor, call
 
 
 def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tensor:
@@ -24,7 +24,7 @@ def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tenso
         [[2.0], [0.0], [1.0]]
     """
     if not getattr(weight, "stop_gradient", True):
-        from fastdeploy.ops.gpu import _lookup_gradient  # it imports Paddle
+        from . import _lookup_gradient  # it imports Paddle
 
         return _lookup_gradient.gather(ids, weight, vocab_start, None)
     return call("embedding_gather", ids, weight, vocab_start)[0]

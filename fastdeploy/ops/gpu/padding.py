@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numbers
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu import _current
-from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
+from ..._dispatch import Tensor, call
+from . import _current
+from ._drop_in import drop_in, or_current_form
 
 
 @or_current_form(

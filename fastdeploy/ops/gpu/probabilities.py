@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu._drop_in import drop_in
+from ..._dispatch import Tensor, call
+from ._drop_in import drop_in
 
 
 @drop_in

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fastdeploy._dispatch import Tensor, call
+from ..._dispatch import Tensor, call
 
 
 # Both are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a

@@ -6,9 +6,9 @@ rows. Sequence lengths and offsets are int32; ids, steps and length limits are i
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor, call
-from fastdeploy.ops.gpu import _current
-from fastdeploy.ops.gpu._drop_in import drop_in, or_current_form
+from ..._dispatch import Tensor, call
+from . import _current
+from ._drop_in import drop_in, or_current_form
 
 
 @drop_in

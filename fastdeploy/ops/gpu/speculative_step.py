@@ -9,9 +9,9 @@ int64.
 
 from __future__ import annotations
 
-from fastdeploy._dispatch import Tensor
-from fastdeploy.ops.gpu._compiled import compiled
-from fastdeploy.ops.gpu._drop_in import drop_in
+from ..._dispatch import Tensor
+from ._compiled import compiled
+from ._drop_in import drop_in
 
 
 @drop_in
