@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+
 from ..._dispatch import Tensor, call
+
+# It imports Paddle. A relative import would fail once `to_static` has rewritten the caller.
+_WITH_GRADIENT = f"{__package__}._lookup_gradient"
 
 
 def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tensor:
@@ -24,7 +29,5 @@ def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tenso
         [[2.0], [0.0], [1.0]]
     """
     if not getattr(weight, "stop_gradient", True):
-        from . import _lookup_gradient  # it imports Paddle
-
-        return _lookup_gradient.gather(ids, weight, vocab_start, None)
+        return importlib.import_module(_WITH_GRADIENT).gather(ids, weight, vocab_start, None)
     return call("embedding_gather", ids, weight, vocab_start)[0]
