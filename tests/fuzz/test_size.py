@@ -7,7 +7,7 @@ import unittest
 import numpy as np
 
 from fastdeploy.ops import gpu
-from tests.fuzz.calls import OPS, Calls
+from tests.fuzz.current_calls import OPS, AllCalls
 from tests.fuzz.oracle import OracleTest
 from tests.parity import BFLOAT16, FLOATS, i32, i64, on_backends
 
@@ -39,7 +39,7 @@ class FarRows(OracleTest):
     def check_every_argument(self, place, is_wanted):
         for name in OPS:
             for seed in range(6):
-                call = getattr(Calls(np.random.default_rng(seed)), name)()
+                call = getattr(AllCalls(np.random.default_rng(seed)), name)()
                 for key, array in call.items():
                     if np.ndim(array) and len(array) > 1 and array.size and is_wanted(array):
                         placed = {other: self.put(value) for other, value in call.items()}
