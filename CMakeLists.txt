@@ -26,6 +26,9 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc csrc/ops/*/*_cpu.cc)
 file(GLOB simd_sources CONFIGURE_DEPENDS csrc/ops/*/*_simd.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
 
+# This pass of GCC's would undo the order of the steps in exact_exp2, which then takes half as long again.
+set_source_files_properties(csrc/ops/sampling/sampling_simd.cc PROPERTIES COMPILE_OPTIONS -fno-tree-ter)
+
 # Most files are small, and these headers take longer to compile than the rest of such a file.
 set(slow_headers <algorithm> <cmath> <memory> <optional> <span> <stdexcept> <string> <vector>)
 

@@ -10,9 +10,10 @@ import paddle
 import torch
 
 from benchmarks import cpu_cases as cases
+from benchmarks import transformers_cases
 from benchmarks.harness import Times, measure, plot, table, wall_times
 from benchmarks.logits import GPT2_LOGITS
-from fastdeploy._native import dlpack
+from fastdeploy._binding import dlpack
 
 # Name: the cases, the instruction set if not the best, and the threads.
 SECTIONS = {
@@ -20,6 +21,8 @@ SECTIONS = {
     "worst": ([cases.worst_cases], None, 1),
     "step": ([cases.decode_step], None, 1),
     "buffers": ([cases.their_buffers], None, 1),
+    "logprobs": ([cases.logprobs], None, 1),
+    "transformers": ([transformers_cases.in_generate], None, 1),
     "gathers": ([cases.gathers], None, 1),
     "tiny": ([cases.tiny], None, 1),
     "scaling": ([cases.scaling], None, 1),

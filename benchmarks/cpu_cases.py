@@ -96,6 +96,28 @@ def penalties(inputs: Inputs) -> Cases:
     yield "penalties in float16, with a copy of the row", [trial]
 
 
+def logprobs(inputs: Inputs) -> Cases:
+    """A label far down its row is the slow case, since its rank takes a pass over the row."""
+    rows = np.resize(inputs.rows(), (512, WIDTH))
+    logits = torch.from_numpy(rows)
+    labels = {"likely": ops.sample(logits, seed=0), "random": torch.randint(WIDTH, (512,))}
+
+    def trial(ids: Any) -> Trial:
+        expected = reference.token_logprobs(rows[:8], ids[:8].numpy())[0]
+        contenders: dict[str, Run] = {
+            OURS: lambda _: ops.token_logprobs(logits, ids).logprob,
+            "PyTorch": lambda _: -torch.nn.functional.cross_entropy(logits, ids, reduction="none"),
+        }
+        return Trial(
+            contenders,
+            lambda _, out: np.allclose(out[:8], expected, atol=1e-3),
+            lambda _: rows.max(),
+        )
+
+    for kind, ids in labels.items():
+        yield f"token_logprobs, 512 rows, {kind} labels", [trial(ids)]
+
+
 def scaling(inputs: Inputs) -> Cases:
     alone = Inputs(inputs.logits, None, has_peers=False)
     for name, options in [("k = 50, p = 0.9", TOP_K), ("p = 0.9", TOP_P)]:

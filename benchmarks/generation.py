@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from fastdeploy import LLM, SamplingParams
-from fastdeploy._native import dlpack
+from fastdeploy._binding import dlpack
 from fastdeploy.models import load_pretrained
 from fastdeploy.models._step import Step
 

@@ -40,7 +40,7 @@ class _Aliases:
 
 
 def _is_ours(folder: Path) -> bool:
-    return (folder / "_paddle_program.py").is_file()
+    return (folder / "_binding/dispatch.py").is_file()
 
 
 def _own_folder() -> Path:

@@ -12,7 +12,7 @@ import os
 import ml_dtypes
 import numpy as np
 
-from fastdeploy._native import build, dlpack
+from fastdeploy._binding import build, dlpack
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 

@@ -10,14 +10,14 @@ from unittest import mock
 
 import numpy as np
 
-from fastdeploy import _dispatch
+from fastdeploy._binding import dispatch
 from tests.backends import all_backends
 
 
 def stop_early(backend, limit, through=lambda binding, op, values: binding(op, values)):
     """Has `backend` skip the rest of each test once it has made `limit` calls."""
     kind = type(backend.put(np.zeros(1)))
-    binding = _dispatch.bindings.get(kind) or _dispatch._find_binding("", kind)
+    binding = dispatch.bindings.get(kind) or dispatch._find_binding("", kind)
     unlimited = backend.active
 
     @contextlib.contextmanager
@@ -29,7 +29,7 @@ def stop_early(backend, limit, through=lambda binding, op, values: binding(op, v
                 raise unittest.SkipTest(f"past its first {limit} calls")
             return through(binding, op, values)
 
-        with unlimited(), mock.patch.dict(_dispatch.bindings, {kind: call}):
+        with unlimited(), mock.patch.dict(dispatch.bindings, {kind: call}):
             yield
 
     backend.active = active

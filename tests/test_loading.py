@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from fastdeploy._frameworks import Framework
-from fastdeploy._native import build, dlpack
+from fastdeploy._binding import build, dlpack
+from fastdeploy._binding.frameworks import Framework
 
 
 def import_error_of(code):
@@ -35,6 +35,38 @@ def test_a_build_for_another_paddle(built_for, named):
     )
     assert f"was built for {named}, but this is {build.PADDLE}" in error
     assert "pip install --no-build-isolation" in error
+
+
+def python(code, *args):
+    result = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_importing_the_ops_changes_nothing():
+    python(
+        "import logging, os, signal, sys\n"
+        "state = lambda: (dict(os.environ), logging.root.level, signal.getsignal(signal.SIGTERM))\n"
+        "before = state()\n"
+        "import fastdeploy.ops.gpu, fastdeploy.model_executor.ops.gpu, fastdeploy_ops.ops.gpu\n"
+        "assert not {'paddle', 'torch', 'cupy'} & set(sys.modules) and state() == before"
+    )
+
+
+def test_llm_leaves_the_root_logger_alone():
+    python(
+        "import logging; logging.root.setLevel(logging.ERROR)\n"
+        "from fastdeploy import LLM\n"
+        "assert (logging.root.level, logging.root.handlers) == (logging.ERROR, [])"
+    )
+
+
+def test_a_build_for_another_paddle_does_not_fail_a_later_import_of_paddle():
+    result = python(
+        "import fastdeploy_native; fastdeploy_native.PADDLE = 'paddlepaddle 2.5.0'\n"
+        "import fastdeploy.ops.gpu, paddle"
+    )
+    assert "RuntimeWarning: fastdeploy-ops was built for paddlepaddle 2.5.0" in result.stderr
 
 
 @pytest.mark.skipif(bool(build.CUDA), reason="needs a build without CUDA")

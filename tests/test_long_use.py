@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.logits import flat_rows
-from fastdeploy._native import dlpack
+from fastdeploy._binding import dlpack
 from fastdeploy.ops import gpu
 from tests.fuzz.current_calls import AllCalls
 from tests.parity import OpTest, on_backends

@@ -34,4 +34,14 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
+// Since DLPack 1.2, an array type may offer these C functions, which make no capsule for a tensor.
+inline constexpr const char* kExchangeAttribute = "__dlpack_c_exchange_api__";
+inline constexpr const char* kExchangeName = "dlpack_exchange_api";
+
+struct Exchange {
+  uint32_t major_version, minor_version;
+  void *older, *allocate, *export_managed, *import_managed;
+  int (*describe)(void* array, Tensor* out);  // may be null; sets a Python error unless it gives 0
+};
+
 }  // namespace fd::dlpack

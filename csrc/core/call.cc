@@ -67,7 +67,7 @@ bool Call::checks_contents() const {
 
 void Call::expect_values(const Arg& arg, int64_t count, Extent range) {
   if (!arg.is_tensor || !checks_contents()) return;
-  const AnyVector values = on_host(arg).any_vector(kIntegers, at_least(count));
+  const AnyVector values = on_host(arg).per_row_integer(at_least(count)).values;
   for (int64_t row = 0; row < count; ++row) {
     if (range.has(values.integer(row))) continue;
     arg.reject("is ", values.integer(row), " in row ", row, ", but must be ", range.min, " to ",

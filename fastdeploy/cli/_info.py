@@ -12,7 +12,7 @@ from pathlib import Path
 
 def run(argv: Sequence[str]) -> None:
     argparse.ArgumentParser("python -m fastdeploy info", description=__doc__).parse_args(argv)
-    from .._native import build, dlpack
+    from .._binding import build, dlpack
 
     cuda = f"built with CUDA {build.CUDA} for {build.CUDA_ARCHS}"
     facts = {
@@ -40,7 +40,7 @@ def _paddle(has_cuda_kernels: bool) -> str:
     try:
         import paddle
 
-        from .._paddle import installed_paddle
+        from .._binding.paddle_ops import installed_paddle
     except ImportError as error:
         return f"unusable: {error}"
     gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0

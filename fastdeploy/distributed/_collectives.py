@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import paddle
 import paddle.distributed as dist
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from . import _nccl
 from ._pieces import (
     copy,

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle.static.nn.control_flow import Assert
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 
 
 class Options(NamedTuple):

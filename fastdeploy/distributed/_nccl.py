@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle.distributed as dist
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ._pieces import cut, empty_like, join, pad_rows, spans, zeros_like
 
 

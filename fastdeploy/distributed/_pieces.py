@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import paddle
 
-from .._device import device_of, on_device
-from .._dispatch import Tensor
+from .._binding import Tensor
+from .._binding.paddle_device import device_of, on_device
 
 
 def chunk(size: int, parts: int, index: int) -> range:

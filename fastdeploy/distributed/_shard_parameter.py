@@ -8,7 +8,7 @@ import warnings
 import paddle
 import paddle.distributed as dist
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from . import _collectives as collectives
 from ._agreement import Agreement
 from ._lookup_checks import read_integer

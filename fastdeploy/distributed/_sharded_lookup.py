@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle
 
-from .._device import device_of, on_device
-from .._dispatch import Tensor
+from .._binding import Tensor
+from .._binding.paddle_device import device_of, on_device
 from ..ops.gpu import (
     embedding_gather,
     embedding_gather_backward,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from . import _collectives as collectives
 from ._lookup_checks import read_integer
 from ._pieces import chunk

@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from .._dispatch import Tensor, call
-from ..ops.gpu.sampling import all_options
+from .._binding import Tensor
+from ..ops.gpu.sampling import all_options, call_sampler
 from . import _collectives as collectives
 from ._agreement import Agreement
 
@@ -16,7 +16,7 @@ _MOST_KEYS = 256
 _PENDING = -2  # as in csrc/ops/sampling/shard.h
 
 # These act only on a rank's own columns. All other options steer the rounds.
-_LISTS = {"prompt_ids", "output_ids", "bias_ids", "bias_values", "bitmask"}
+_LISTS = {"prompt_ids", "output_ids", "token_ids", "bias_ids", "bias_values", "bitmask"}
 
 
 def sample(
@@ -47,7 +47,7 @@ def sample(
     def step(top_keys: Tensor | None = None, messages: Tensor | None = None) -> Tensor:
         """Runs the sampler until it needs the other ranks, and returns what to send them."""
         known = vocab_start, num_keys, top_keys, messages, collectives.size(group)
-        return call("sample_shard", local_logits, *options.values(), *known)[0]
+        return call_sampler("sample_shard", local_logits, options, *known)[0]
 
     with Agreement("distributed.sample", group) as agreement:
         if not isinstance(local_logits, paddle.Tensor):

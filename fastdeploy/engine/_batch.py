@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import paddle
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..models._language_model import LanguageModel
 from ..models._step import Caches, Step
 from ..ops import gpu as ops

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from .._binding.paddle_device import on_device
 from .._checks import check_int
-from .._device import on_device
 from ..models._pretrained import blueprint_of, load_model
 from ._outputs import RequestOutput, StreamOutput
 from ._prompts import Params, PromptReader, Prompts

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..ops.gpu import sample, sample_with_logprobs
 from ._outputs import TokenLogprobs
 from ._request import Request

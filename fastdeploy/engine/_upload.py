@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 
 
 def upload(array: NDArray[Any]) -> Tensor:

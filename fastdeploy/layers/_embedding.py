@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..distributed._lookup_checks import check_ids, read_integer, read_options
 from ..distributed._sharded_lookup import sharded_lookup
 from ..distributed._sharded_tensor import ShardedTensor

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..distributed import _collectives as collectives
 from ..distributed._agreement import Agreement
 from ..distributed._pieces import chunk, copy, pad_rows

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..distributed import _collectives as collectives
 from ..distributed._pieces import chunk
 

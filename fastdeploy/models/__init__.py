@@ -1,5 +1,6 @@
 """Language models on the kernels, as Paddle layers for inference."""
 
+from .._binding import paddle_import as _paddle_import  # noqa: F401
 from ._config import TransformerConfig
 from ._gpt import GPTModel
 from ._inference_params import InferenceParams

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..ops.gpu import cached_attention
 from ..ops.gpu._layers import split_heads
 from ._config import TransformerConfig, attention_head_dim, kv_heads

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paddle import nn
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ._config import TransformerConfig
 from ._parts import Branch, Projection, ResidualNorm, Table, with_bias
 from ._rotary import Rotary

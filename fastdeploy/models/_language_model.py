@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import paddle
 from paddle import nn
 
+from .._binding import Tensor
+from .._binding.paddle_device import device_of, on_device, require_gpu
 from .._checks import check_choice, check_int
-from .._device import device_of, on_device, require_gpu
-from .._dispatch import Tensor
 from ._config import TransformerConfig, attention_head_dim
 from ._decoder import Decoder, Embedding
 from ._inference_params import InferenceParams

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import paddle
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 
 
 def hidden_keys(mask: Tensor | None, batch: int, heads: int, new: int, past: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 from ._config import TransformerConfig, quotient
 from ._parts import (

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .._native import dlpack
+from .._binding import dlpack
 
 
 def use_avx2_on_amd() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..ops.gpu._layers import activate
 from ._config import TransformerConfig
 from ._parts import Branch, Linear, Projection, output_initializer

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import paddle
 from paddle import nn
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 from ..ops.gpu import embedding_gather
 from ..ops.gpu._layers import add_norm
 from ._config import TransformerConfig

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import paddle
 
+from .._binding import Tensor
 from .._checks import check_choice, check_int
-from .._dispatch import Tensor
 from ._architectures import Blueprint, Options, read_blueprint
 from ._config import DTYPES, attention_head_dim, kv_heads
 from ._language_model import LanguageModel

@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from .._binding import Tensor
+from .._binding.paddle_device import device_of
 from .._checks import check_choice, check_real
-from .._device import device_of
-from .._dispatch import Tensor
 
 _SCALING_KEYS = {
     "linear": {"factor"},

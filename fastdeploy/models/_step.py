@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from .._dispatch import Tensor
+from .._binding import Tensor
 
 # By layer number: attention's keys and values, or a mixer's convolution and scan states. The first
 # dimension of each is the slot.

@@ -27,9 +27,11 @@ from .probabilities import (
     top_p_sampling,
 )
 from .sampling import (
+    banned_next_ids,
     sample,
     sample_with_logprobs,
     sampling_distribution,
+    token_logprobs,
     verify_drafts,
 )
 from .speculation import (
@@ -48,6 +50,7 @@ from .speculative_step import (
 )
 
 __all__ = [
+    "banned_next_ids",
     "build_sampling_params",
     "cached_attention",
     "causal_conv1d",
@@ -74,6 +77,7 @@ __all__ = [
     "speculate_get_token_penalty_multi_scores",
     "speculate_pre_process",
     "speculate_set_stop_value_multi_seqs",
+    "token_logprobs",
     "top_k_renorm_probs",
     "top_p_candidates",
     "top_p_sampling",

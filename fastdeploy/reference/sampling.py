@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,12 @@ def _of_row(options: dict[str, Any], row: int) -> dict[str, Any]:
     for name, value in options.items():
         if value is not None and np.ndim(value) > 0:
             is_list = name.endswith(("_ids", "_values", "mask"))
-            picked[name] = value[row] if is_list else value[row].item()
+            own = (
+                value.reshape(-1)
+                if is_list and (value.ndim == 1 or len(value) == 1)
+                else value[row]
+            )
+            picked[name] = own if is_list else own.item()
         elif value is not None:
             picked[name] = np.asarray(value).item()
     if "token_ids" in picked:
@@ -51,9 +57,9 @@ def _edit(
         values[token] = -np.inf if is_banned else values[token] + amount
 
     if bitmask is not None:
-        ids = np.arange(len(values))
-        values[bitmask[ids // 32] >> ids % 32 & 1 == 0] = -np.inf
-    for token, bias in zip(bias_ids, bias_values, strict=True):
+        ids, words = np.arange(len(values)), np.pad(bitmask, (0, len(values)))
+        values[words[ids // 32] >> ids % 32 & 1 == 0] = -np.inf
+    for token, bias in zip(bias_ids, np.broadcast_to(bias_values, len(bias_ids)), strict=True):
         if 0 <= token < len(values):
             add(token, np.float32(bias))
     for token in {*prompt_ids, *output_ids}:
@@ -124,21 +130,74 @@ def sample(logits: Array, **options: Any) -> Array:
     return np.array(ids, np.int64)
 
 
-def sample_with_logprobs(logits: Array, num_logprobs: int, **options: Any) -> tuple[Array, ...]:
+@np.errstate(all="ignore")
+def _ranked(logits: Array, **options: Any) -> tuple[list[int], Array]:
+    """The kept ids in rank order, and their log-probabilities."""
+    ids, log_weights = _kept(logits, **options)
+    return ids.tolist(), log_weights - np.log(np.exp(log_weights).sum())
+
+
+def sample_with_logprobs(
+    logits: Array, num_logprobs: int, *, processed: bool = False, **options: Any
+) -> tuple[Array, ...]:
     ids = sample(logits, **options)
     logprob, rank = np.full(len(ids), np.nan), np.zeros(len(ids), np.int64)
     top_ids = np.full((len(ids), num_logprobs), -1, np.int64)
     top_logprobs = np.full(top_ids.shape, -np.inf)
-    for row, values in enumerate(logits[:, : options.get("vocab_size")].astype(np.float64)):
-        if not np.isfinite(values.max()):
+    for row, values in enumerate(logits[:, : options.get("vocab_size")]):
+        own = _of_row(options, row) if processed else {}
+        own.pop("seed", None)
+        if own.pop("position", 0) < 0 or (not processed and np.inf in values):
             continue
-        logprobs = values - values.max() - np.log(np.exp(values - values.max()).sum())
-        order = np.argsort(-values, kind="stable")
-        if ids[row] >= 0:
-            logprob[row], rank[row] = logprobs[ids[row]], order.tolist().index(ids[row]) + 1
-        top = order[values[order] > -np.inf][:num_logprobs]
-        top_ids[row, : len(top)], top_logprobs[row, : len(top)] = top, logprobs[top]
+        order, logprobs = _ranked(values, **own)
+        if ids[row] in order:
+            place = order.index(ids[row])
+            logprob[row], rank[row] = logprobs[place], place + 1
+        count = min(num_logprobs, len(order))
+        top_ids[row, :count], top_logprobs[row, :count] = order[:count], logprobs[:count]
     return ids, logprob, rank, top_ids, top_logprobs
+
+
+def token_logprobs(
+    logits: Array, ids: Array, *, temperature: Any = 1.0, vocab_size: int | None = None
+) -> tuple[Array, Array]:
+    logprob, rank = np.zeros(ids.shape), np.zeros(ids.shape, np.int64)
+    for row, values in enumerate(logits[:, :vocab_size].astype(np.float64)):
+        kept, logprobs = _ranked(values, **_of_row({"temperature": temperature}, row))
+        order = np.argsort(-values, kind="stable").tolist()
+        for index in np.ndindex(ids.shape[1:]):
+            at = row, *index
+            if not 0 <= ids[at] < len(values):
+                continue
+            if not kept or np.inf in values:
+                logprob[at] = np.nan
+                continue
+            place = order.index(ids[at])
+            logprob[at], rank[at] = logprobs[place] if place < len(kept) else -np.inf, place + 1
+    return logprob, rank
+
+
+def banned_next_ids(
+    token_ids: Array,
+    lens: Any,
+    *,
+    no_repeat_ngram_size: Any = 0,
+    bad_sequences: Array | None = None,
+) -> Array:
+    rows, width = token_ids.shape
+    listed = np.zeros((0, 0)) if bad_sequences is None else bad_sequences
+    has_ngrams = isinstance(no_repeat_ngram_size, np.ndarray) or no_repeat_ngram_size != 0
+    out = np.full((rows, listed.shape[-2] + width * has_ngrams), -1, np.int64)
+    for row in range(rows):
+        length, size = _of_row({"lens": lens, "size": no_repeat_ngram_size}, row).values()
+        history = token_ids[row, :length].tolist()
+        own = (listed[row] if listed.ndim == 3 else listed).tolist()
+        banned = [list(takewhile(lambda token: token >= 0, sequence)) for sequence in own]
+        banned += [history[start : start + size] for start in range(length - size + 1)]
+        for column, ids in enumerate(banned):
+            if ids and [*history, ids[-1]][-len(ids) :] == ids:
+                out[row, column] = max(ids[-1], -1)
+    return out
 
 
 def verify_drafts(
@@ -146,9 +205,15 @@ def verify_drafts(
 ) -> tuple[Array, Array]:
     lengths = seq_lens_output.reshape(-1).tolist()
     ids = np.full((len(lengths), draft_ids.shape[1] + 1), -1, np.int64)
+    mask = np.asarray(options.get("bitmask"))
+    follows_logits = mask.ndim == 2 and len(lengths) != len(mask) == len(logits)
+    if mask.ndim == 3 or follows_logits:
+        del options["bitmask"]
     for sequence, length in enumerate(lengths):
-        own = _of_row(options, sequence)
-        for step, row in enumerate(logits[sum(lengths[:sequence]) :][:length]):
+        own, start = _of_row(options, sequence), sum(lengths[:sequence])
+        for step, row in enumerate(logits[start:][:length]):
+            if mask.ndim == 3 or follows_logits:
+                own["bitmask"] = mask[start + step] if follows_logits else mask[sequence, step]
             token = ids[sequence, step] = _draw(row, _stream(options, sequence), **own)
             if token < 0 or step == length - 1 or token != draft_ids[sequence, step]:
                 break

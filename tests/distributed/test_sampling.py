@@ -62,6 +62,22 @@ class SampleTest(unittest.TestCase):
         )
 
     @on_ranks
+    def test_one_buffer_and_the_forms_that_callers_hold(self):
+        rng = np.random.default_rng(0)
+        self.check(
+            flat_rows(3, 1500),
+            top_k=None,
+            seed=1,
+            presence_penalty=5.0,
+            token_ids=rng.integers(600, size=(3, 900)),
+            prompt_lens=np.int64([0, 5, 300]),
+            output_lens=600,
+            bias_ids=np.arange(0, 1500, 3),
+            bias_values=np.full((1, 500), 2, np.float32),
+            bitmask=pack_mask(rng.random((1, 600)) < 0.6),
+        )
+
+    @on_ranks
     def test_ties_across_ranks(self):
         for options in [dict(top_k=3), dict(top_k=700), dict(top_p=0.3)]:
             self.check(np.zeros((9, 1000), np.float32), seed=1, **options)

@@ -6,8 +6,8 @@ import math
 import fastdeploy_emulator as native
 import numpy as np
 
-from fastdeploy import _dispatch
-from fastdeploy._frameworks import Framework
+from fastdeploy._binding import dispatch
+from fastdeploy._binding.frameworks import Framework
 
 CARDS = ["hopper", "small"]  # by ordinal; emulator.h describes them
 DTYPES = ["bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
@@ -71,7 +71,7 @@ def capturing():
     return settings(is_capturing=True)
 
 
-_dispatch.bindings[EmulatedArray] = native.Binding(
+dispatch.bindings[EmulatedArray] = native.Binding(
     Framework(
         EmulatedArray,
         EmulatedArray.to_capsule,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy._dispatch import call
+from fastdeploy._binding import call
 from tests.parity import OpTest, on_backends
 
 FAULTS = [

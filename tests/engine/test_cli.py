@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from fastdeploy import SamplingParams
-from fastdeploy._native import dlpack
+from fastdeploy._binding import dlpack
 from fastdeploy.cli import main
 from fastdeploy.cli._prompt_files import read_prompts
 

@@ -196,11 +196,13 @@ class Calls:
         )
         options = {k: v[0].item() if len(v) and self._pick(0, 1) else v for k, v in numbers.items()}
         options |= dict(prompt_ids=self._lists(vocab), output_ids=i32(self._lists(vocab)))
-        options |= dict(bitmask=pack_mask(self._rng.random((self._batch, vocab)) < 0.7))
+        masked = self._pick(self._batch, self._batch, 1), self._pick(vocab, vocab, (vocab + 1) // 2)
+        options |= dict(bitmask=pack_mask(self._rng.random(masked) < 0.7))
         options = {name: value for name, value in options.items() if self._pick(0, 1)}
         if self._pick(0, 0, 1):
-            ids = self._lists(vocab)
-            options |= dict(bias_ids=ids, bias_values=self._floats(*ids.shape))
+            ids = self._pick(self._lists(vocab), self._ints(0, vocab, 3))
+            values = self._floats(*self._pick(ids.shape, ids.shape, (1, ids.shape[-1]), ()))
+            options |= dict(bias_ids=ids, bias_values=values)
         if self._pick(0, 0, 1):
             options = {k: v for k, v in options.items() if k not in ("prompt_ids", "output_ids")}
             options |= dict(token_ids=self._ints(-1, vocab, self._batch, 30))
@@ -211,12 +213,33 @@ class Calls:
         return dict(logits=logits.astype(self._dtype), vocab_size=vocab, seed=seed, **options)
 
     def sample_with_logprobs(self):
-        return self.sample() | dict(num_logprobs=self._pick(0, 1, 5, 70))
+        return self.sample() | dict(
+            num_logprobs=self._pick(0, 1, 5, 70), processed=self._pick(False, True)
+        )
+
+    def token_logprobs(self):
+        call = {
+            k: v for k, v in self.sample().items() if k in ("logits", "temperature", "vocab_size")
+        }
+        ids = self._pick(self._rows(-1, call["vocab_size"]), self._lists(call["vocab_size"])[:, :5])
+        return call | dict(ids=ids)
+
+    def banned_next_ids(self):
+        lists = self._pick((), (self._batch,))
+        return dict(
+            token_ids=self._ints(0, 3, self._batch, 12),
+            lens=self._pick(12, self._rows(0, 13)),
+            no_repeat_ngram_size=self._pick(0, 1, 3, self._rows(0, 4)),
+            bad_sequences=self._pick(None, self._ints(-1, 3, *lists, 6, 3)),
+        )
 
     def verify_drafts(self):
         call, lengths = self.sample(), self._rows(0, 4, np.int32)
         logits = call["logits"].repeat(lengths, axis=0)
         drafts = call["logits"].astype(np.float32).argmax(axis=1)[:, None].repeat(2, axis=1)
+        if positions := self._pick(None, None, (len(logits),), (self._batch, 3)):
+            allowed = self._rng.random((np.prod(positions), call["vocab_size"])) < 0.9
+            call["bitmask"] = pack_mask(allowed).reshape(*positions, -(-call["vocab_size"] // 32))
         return call | dict(logits=logits, draft_ids=drafts, seq_lens_output=lengths)
 
     def _probs(self):

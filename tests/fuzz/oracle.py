@@ -20,6 +20,7 @@ REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {
     "sample_with_logprobs": 2e-6,
+    "token_logprobs": 2e-6,
     "top_k_renorm_probs": 0,
     "embedding_norms": 0,
     "embedding_renorm": 0,
@@ -32,7 +33,7 @@ APPROXIMATE = {
     "split_heads": 1e-5,
 }
 # Where exact arithmetic gives no finite number, these may give any value.
-NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "top_k_renorm_probs"}
+NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top_k_renorm_probs"}
 
 
 def map_arrays(call, function):

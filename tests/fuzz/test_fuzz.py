@@ -13,8 +13,7 @@ from unittest import mock
 
 import numpy as np
 
-from fastdeploy import _dispatch
-from fastdeploy._native import dlpack
+from fastdeploy._binding import dispatch, dlpack, parameters_of
 from fastdeploy.ops.gpu import _compiled
 from tests.fuzz.current_calls import OPS, AllCalls
 from tests.fuzz.damage import DAMAGES
@@ -38,18 +37,19 @@ def make_case(name, number):
 class Fuzz(OracleTest):
     def test_every_op_is_covered(self):
         # These run inside other wrappers, but the last, which gets no input but its own messages.
-        inner = {"logprobs", "sample_from_buffer", "verify_drafts_from_buffer", "sample_shard"}
-        self.assertEqual(set(dlpack.op_names()) - set(OPS), inner)
+        inner = {"logprobs", "processed_logprobs", "sample_shard"}
+        names = {name.removesuffix("_from_buffer") for name in dlpack.op_names()}
+        self.assertEqual(names - set(OPS), inner)
 
     def test_every_wrapper_passes_each_argument_where_its_op_has_that_name(self):
         for name in OPS:
             given = getattr(AllCalls(np.random.default_rng(1)), name)()
             home = sys.modules[inspect.unwrap(WRAPPERS[name]).__module__]
-            seen = mock.Mock(wraps=_dispatch.call)
+            seen = mock.Mock(wraps=dispatch.call)
             with mock.patch.object(_compiled, "call", seen), mock.patch.dict(vars(home), call=seen):
                 WRAPPERS[name](**given)
             op, *values = seen.call_args_list[0].args
-            passed = dict(zip(dlpack.parameter_names(op), values, strict=True))
+            passed = dict(zip((each.name for each in parameters_of(op)), values, strict=True))
             for key, value in given.items():
                 if isinstance(value, np.ndarray) and any(value is each for each in values):
                     self.assertIs(passed.get(key), value, f"{name}: {key}")

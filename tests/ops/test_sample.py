@@ -335,7 +335,7 @@ class Inputs(SampleTest):
             (TypeError, "top_k must be an int", dict(top_k=2.5)),
             (TypeError, "seed must have dtype int32 or int64", dict(seed=f32([1, 2]))),
             (ValueError, "vocab_size must be 1 to 40, got 41", dict(vocab_size=41)),
-            (ValueError, r"bitmask must have shape \[2, 2\]", dict(bitmask=i32([[1], [1]]))),
+            (ValueError, r"shape \[2, 1 to 2\], got \[2, 3\]", dict(bitmask=i32([[1] * 3] * 2))),
             (ValueError, "must be given together", dict(bias_ids=i64([[1], [1]]))),
             (
                 ValueError,

@@ -4,10 +4,12 @@ import pickle
 import sys
 from pathlib import Path
 
+# Before Paddle, which is the order that the test's own process does not have.
+import fastdeploy.ops.gpu  # noqa: F401
+
+# isort: split
 import paddle
 import paddle.inference
-
-import fastdeploy.ops.gpu  # noqa: F401
 
 
 def run_layer(path, arrays):

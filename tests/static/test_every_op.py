@@ -8,8 +8,7 @@ from unittest import mock
 import numpy as np
 import paddle
 
-from fastdeploy._dispatch import call
-from fastdeploy._native import dlpack
+from fastdeploy._binding import call, dlpack
 from tests import parity
 from tests.backends import NumPy, Paddle
 from tests.first_calls import stop_early

@@ -43,6 +43,11 @@ class CpuRow {
   bool leads() const { return true; }
   int width() const { return static_cast<int>(tiles_.input().values.size); }
 
+  float value(int id) {
+    const int place = id - tiles_.first_id(0);
+    return tiles_.read(place / kTileSize)[place % kTileSize];
+  }
+
   template <class T, int kCount>
   void look_up(const PerRow<T> (&options)[kCount], int64_t item, T (&values)[kCount]) const {
     for (int i = 0; i < kCount; ++i) values[i] = options[i][item];
@@ -69,6 +74,7 @@ class CpuRow {
 
   template <class Weights>
   Mass weigh(Key floor, const Weights weights) {
+    constexpr int kSideBySide = 4;
     Mass total = 0;
     typename Weights::template Sum<Floats> sum;
     int terms = 0;
@@ -97,12 +103,26 @@ class CpuRow {
           }
           values = cleared;
         }
+        // Weighing a whole row exactly leaves the memory idle for longer than a scan takes.
+        if (std::is_same_v<Weights, LogitWeights> && floor == kLowestFloor) {
+          tiles_.prefetch_next_row(first_id);
+        }
         const Floats least = splat(cut.least_for(first_id));
         decltype(sum) part;  // so that a tile need not wait for the last one's additions
         FD_UNROLL
-        for (int i = 0; i < kTileSize; i += kLanes) {
-          const Floats some = load_floats(values + i);
-          part.add(some >= least ? weights.mass(some) : Floats{});
+        for (int first = 0; first < kTileSize; first += kSideBySide * kLanes) {
+          Floats some[kSideBySide];
+          FD_UNROLL
+          for (int i = 0; i < kSideBySide; ++i) some[i] = load_floats(values + first + i * kLanes);
+          if constexpr (requires { weights.to_masses(some); }) {
+            weights.to_masses(some);
+          } else {
+            for (Floats& each : some) each = weights.mass(each);
+          }
+          FD_UNROLL
+          for (int i = 0; i < kSideBySide; ++i) {
+            part.add(load_floats(values + first + i * kLanes) >= least ? some[i] : Floats{});
+          }
         }
         sum.merge(part);
         if ((terms += kVectorsPerTile) == kSumCapacity) carry();

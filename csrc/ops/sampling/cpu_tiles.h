@@ -5,7 +5,7 @@
 #include <memory>
 #include <span>
 
-#include "cpu/simd.h"
+#include "cpu/simd_math.h"
 #include "ops/sampling/patches.h"
 
 namespace fd {
@@ -96,6 +96,14 @@ class CpuTiles {
     }
     fill_buffer(tile);
     return buffer_;
+  }
+
+  // The same tile of the row that follows in memory. A prefetch never faults.
+  FD_SHARED void prefetch_next_row(int first_id) const {
+    const int64_t size = size_of(input_.values.dtype);
+    const uintptr_t tile = reinterpret_cast<uintptr_t>(input_.values.data) +
+                           (input_.values.size + first_id - input_.first_id) * size;
+    for (int64_t at = 0; at < kTileSize * size; at += 64) prefetch(tile + at);
   }
 
   // Gives the patches their values, and calls visit(tile, value) for each. It follows the scan,

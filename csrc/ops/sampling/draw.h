@@ -12,6 +12,10 @@ struct DrawOptions {
 
   FD_SHARED bool is_greedy() const { return temperature == 0 || top_p == 0 || top_k == 1; }
 
+  FD_SHARED float least_log_weight() const {
+    return min_p < kSmallestNormal ? -kInfinity : exact_log2(min_p);
+  }
+
   // Only this case weighs the whole row, which is worth sharing among GPU blocks.
   FD_SHARED bool weighs_row() const { return top_p < 1 && top_k == 0 && !is_greedy(); }
 };
@@ -93,9 +97,7 @@ FD_TWIN int64_t draw(Row& row, Key best, const DrawOptions& options, FindKth fin
   if (options.is_greedy() || value_of(best) == kInfinity) return id_of(best);
 
   const auto& track = row.keep(Track<LogitWeights>{
-      {value_of(best), options.temperature},
-      options.clocks,
-      options.min_p < kSmallestNormal ? -kInfinity : exact_log2(options.min_p)});
+      {value_of(best), options.temperature}, options.clocks, options.least_log_weight()});
   const Key floor = options.top_k > 0 ? find_kth(options.top_k) : kLowestFloor;
   return id_of(race_within_top_p(row, track, floor, {best, floor, options.top_p},
                                  [](Key key) { return key + 1; }));

@@ -9,6 +9,19 @@ namespace fd {
 template <class Real>
 using IntOf = std::conditional_t<std::is_same_v<Real, float>, int32_t, decltype(Real{} < Real{})>;
 
+template <class Real>
+struct WordLanes {
+  typedef uint32_t Type __attribute__((vector_size(sizeof(Real))));
+};
+
+template <>
+struct WordLanes<float> {
+  using Type = uint32_t;
+};
+
+template <class Real>
+using WordOf = typename WordLanes<Real>::Type;
+
 template <class Real, class Integer>
 FD_SHARED Real to_real(Integer integer) {
   if constexpr (std::is_same_v<Real, float>) {
@@ -42,20 +55,31 @@ FD_SHARED Total add_lanes(Lanes lanes) {
 // Adding this to a float below 2^22 in size rounds it to an integer, held in the sum's low bits.
 inline constexpr float kRounder = 0x1.8p23f;
 
-template <class Real>
-FD_SHARED IntOf<Real> rounded_part(Real plus_rounder) {
-  return bit_cast<IntOf<Real>>(plus_rounder) - 0x4b400000;
-}
-
-// 2^(z + shift), within 2e-7, for z <= 0. Anything below -64, or NaN, counts as -64.
-template <class Real>
-FD_SHARED Real exact_exp2(Real z, int shift) {
-  z = greater(z, Real{} - 64.0f);
-  const Real whole = z + kRounder;
-  const Real f = z - (whole - kRounder);
-  const Real high = 0.0555073358f + f * (0.00967151299f + f * 0.00132647273f);
-  const Real power = 1.0f + f * (0.693147004f + f * (0.240222424f + f * high));
-  return bit_cast<Real>(bit_cast<IntOf<Real>>(power) + ((rounded_part(whole) + shift) << 23));
+// Sets each z <= 0 to 2^(z + kShift), within 2e-7. Anything below -64, or NaN, counts as -64.
+//
+// Each step is done for all before the next. One chain of this length would fill a CPU's queue
+// before the next chain began.
+template <int kShift, class Real, int kCount>
+FD_SHARED void exact_exp2(Real (&z)[kCount]) {
+  constexpr float kOne = uint64_t{1} << kShift;
+  Real whole[kCount], power[kCount];
+  const auto for_all = [](auto step) {
+    FD_UNROLL
+    for (int i = 0; i < kCount; ++i) step(i);
+  };
+  for_all([&](int i) { z[i] = greater(z[i], Real{} - 64.0f); });
+  for_all([&](int i) { whole[i] = z[i] + kRounder; });
+  for_all([&](int i) { z[i] -= whole[i] - kRounder; });
+  for_all([&](int i) { power[i] = 0.00967151299f * kOne + z[i] * (0.00132647273f * kOne); });
+  for_all([&](int i) { power[i] = 0.0555073358f * kOne + z[i] * power[i]; });
+  for_all([&](int i) { power[i] = 0.240222424f * kOne + z[i] * power[i]; });
+  for_all([&](int i) { power[i] = 0.693147004f * kOne + z[i] * power[i]; });
+  for_all([&](int i) { power[i] = kOne + z[i] * power[i]; });
+  // The shift drops the rounder's own bits.
+  for_all([&](int i) {
+    z[i] =
+        bit_cast<Real>(bit_cast<IntOf<Real>>(power[i]) + (bit_cast<IntOf<Real>>(whole[i]) << 23));
+  });
 }
 
 // log2((1 + s) / (1 - s)) for |s| < 0.18.

@@ -45,6 +45,8 @@ class GpuRow {
 
   __device__ __forceinline__ static int width() { return the_row().width; }
 
+  __device__ __forceinline__ static float value(int id) { return read_value(id); }
+
   // A lane for each, so that the loads wait side by side.
   template <class T, int kCount>
   __device__ __forceinline__ static void look_up(const PerRow<T> (&options)[kCount], int64_t item,

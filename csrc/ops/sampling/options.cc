@@ -12,12 +12,26 @@ PerRow<float> read_real(const Arg& arg, int64_t rows, RealRange range) {
   return arg.per_row_real(rows);
 }
 
+// A list for each row, or one for all of them, as [N] or [1, N].
+AnyMatrix read_lists(const Arg& arg, DTypes dtypes, int64_t rows, Extent length) {
+  if (arg.rank != 1 && arg.size(0) != 1) return arg.any_matrix(dtypes, rows, length);
+  arg.rank == 1 ? arg.expect(dtypes, {length}) : arg.expect(dtypes, {1, length});
+  const int last = arg.rank - 1;
+  return {static_cast<char*>(arg.data), arg.dtype, rows, arg.sizes[last], 0, arg.strides[last]};
+}
+
+AnyMatrix read_bias_values(const Arg& arg, int64_t rows, int64_t length) {
+  if (!arg.is_tensor || arg.rank > 0) return read_lists(arg, kNumbers, rows, length);
+  arg.expect(kNumbers);
+  return {static_cast<char*>(arg.data), arg.dtype, rows, length, 0, 0};
+}
+
 }  // namespace
 
 std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more) {
   std::vector<Parameter> parameters = {tensor("logits"),
                                        per_row(real("temperature")),
-                                       per_row(integer("top_k")),
+                                       per_row(integer("top_k")).optional(),
                                        per_row(real("top_p")),
                                        per_row(real("min_p")),
                                        per_row(integer("seed")).optional(),
@@ -49,7 +63,7 @@ AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size) {
   return matrix;
 }
 
-SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size) {
+SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size, const Arg* mask) {
   const auto& [logits, temperature, top_k, top_p, min_p, seed, position, repetition, frequency,
                presence, prompt_ids, output_ids, bias_ids, bias_values, bitmask] =
       call.args.first_of<15>();
@@ -68,11 +82,15 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size) {
       .rows_share_seed = !seed.is_tensor || seed.rank == 0,
       .prompt_ids = prompt_ids.any_matrix(kIntegers, rows, kListLength),
       .output_ids = output_ids.any_matrix(kIntegers, rows, kListLength),
-      .bias_ids = bias_ids.any_matrix(kIntegers, rows, kListLength),
-      .bias_values = bias_values.any_matrix(kNumbers, rows, bias_ids.size(1)),
-      .bitmask = bitmask.matrix<const int32_t>(
-          rows,
-          {ceil_div<int64_t>(vocab_size, 32), ceil_div(greater(vocab_size, logits.size(1)), 32)})};
+      .bias_ids = read_lists(bias_ids, kIntegers, rows, kListLength)};
+  options.bias_values = read_bias_values(bias_values, rows, options.bias_ids.cols);
+  if (bitmask.given()) {
+    const Extent words(1, ceil_div(greater(vocab_size, logits.size(1)), 32));
+    options.bitmask =
+        read_lists(mask ? *mask : bitmask, DType::kInt32, rows, words).as<const int32_t>();
+    // A mask that is sized for the tokenizer bans the rest of a wider head.
+    options.vocab_size = static_cast<int>(lesser(vocab_size, 32 * options.bitmask.cols));
+  }
   if (call.args.has("token_ids")) {
     if (prompt_ids.given() || output_ids.given()) {
       call["token_ids"].reject("takes the place of prompt_ids and output_ids");
@@ -88,6 +106,14 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size) {
   }
   if (!seed.given()) options.shared_seed() = call.random_seed();
   return options;
+}
+
+SampleOptions plain_options(const AnyMatrix& logits, const Arg& temperature) {
+  const PerRow<float> zero{}, one{.scalar = 1};
+  const auto given =
+      temperature.given() ? read_real(temperature, logits.rows, temperatures()) : one;
+  return {.vocab_size = static_cast<int>(logits.cols),
+          .reals = {given, one, zero, one, zero, zero}};
 }
 
 }  // namespace fd

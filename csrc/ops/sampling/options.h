@@ -19,7 +19,7 @@ FD_SHARED RealRange divisors() { return {0x1p-149f, kLargestFloat, "finite and m
 FD_SHARED RealRange offsets() { return {-kLargestFloat, kLargestFloat, "finite"}; }
 
 struct SampleOptions {
-  int vocab_size;
+  int vocab_size;               // less than the logits have, if the mask ends sooner
   PerRow<float> reals[6];       // temperature, top_p, min_p, and the three penalties
   PerRow<int64_t> integers[5];  // top_k, seed, position, and the lengths of prompt and output
   bool rows_share_seed;
@@ -78,15 +78,14 @@ std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more =
 // exported programs store each op's parameters.
 Op with_one_buffer(Op op, const char* name);
 
-template <size_t kCount>
-const auto& last_of(Args args) {
-  return Args(args.end() - kCount, kCount).first_of<kCount>();
-}
-
 // The columns of `logits` that are tokens.
 AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size);
 
 // Checks the options of a call with sample_parameters(), and draws the seed if there is none.
-SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size);
+// `mask`, if given, is a view of the call's bitmask to take in its place.
+SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size, const Arg* mask = nullptr);
+
+// Options that change nothing but the temperature, which may be absent too.
+SampleOptions plain_options(const AnyMatrix& logits, const Arg& temperature);
 
 }  // namespace fd

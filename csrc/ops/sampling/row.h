@@ -1,16 +1,17 @@
 // A row of logits, and the phases that samplers are built from.
 //
 // CpuRow and GpuRow implement the phases. On a GPU all of a row's threads call each phase together
-// and get the same answer.
+// and get the same answer. From one race to the next, floors only rise.
 //
 //   Key scan(input)             reads the row once, keeps tiles' peaks, and returns the best key
 //   bool continue_alone()       false in the GPU blocks that only helped so far, which must return
 //   int width()                 how many ids the row has
+//   float value(id)             a token's value, after the mask, bias and penalties
 //   int count(floor)            how many tokens a floor admits
 //   Mass weigh(floor, weights)  their mass
-//   Entrant race(floor, track)  the one with the highest score; a row has one track, and floors
-//   rise Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that
-//   many Census collect(range)       counts the keys in and above a range, and lists those that fit
+//   Entrant race(floor, track)  the one with the highest score; a row has one track
+//   Key floor_from_peaks(k)     a floor that admits at least k tokens, if the row has that many
+//   Census collect(range)       counts the keys in and above a range, and lists those that fit
 //   Key listed(rank)            the list's key of that rank, from 1
 //   void rank_list(emit)        calls emit(rank from 0, key) once for each key of the list
 //   void for_each(n, body)      calls body(i) once for each i below n

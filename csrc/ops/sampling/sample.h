@@ -9,10 +9,11 @@ namespace fd {
 
 template <class Row>
 FD_TWIN int64_t sample_row(Row& row, AnyVector logits, const SampleOptions& options,
-                           int64_t sequence, AnyVector drafts) {
+                           int64_t sequence, AnyVector drafts, int64_t mask_shift) {
   RowInput input{logits};
   DrawOptions given;
   if (!options.read(row, sequence, drafts, given, input.edits)) return -1;
+  input.edits.bitmask.data += mask_shift;
   const DrawOptions& draw_options = row.keep(given);
   const Key best = row.scan(input);
   if (!draw_options.weighs_row() && !row.continue_alone()) return -1;
@@ -28,7 +29,7 @@ struct SampleParams {
 
   template <class Row>
   FD_TWIN void process(int64_t item, Row& row) const {
-    const int64_t id = sample_row(row, logits[item], options, item, {});
+    const int64_t id = sample_row(row, logits[item], options, item, {}, 0);
     if (row.leads()) ids.set(item, id);
   }
 };
@@ -42,6 +43,9 @@ struct VerifyParams {
   Vector<int64_t> starts;  // each sequence's first row of logits; scratch
   Matrix<int64_t> ids;     // contiguous
   Vector<int32_t> counts;
+  // The words between the masks of a sequence's positions, or else of the rows of logits.
+  int64_t mask_stride = 0;
+  bool masks_follow_logits = false;
 
   RowsShape shape() const {
     return {ids.rows * ids.cols, logits.cols, options.num_edited_ids() + drafts.cols};
@@ -54,13 +58,16 @@ struct VerifyParams {
 
   template <class Row>
   FD_TWIN void process(int64_t item, Row& row) const {
+    int64_t* const& out = row.keep(ids.data + item);
     const int64_t sequence = item / ids.cols, step = item - sequence * ids.cols;
     const int64_t source = starts[sequence] + step;
     AnyVector earlier = drafts[sequence];
     earlier.size = step;
     const bool is_live = step < length(sequence) && source < logits.rows;
-    const int64_t id = is_live ? sample_row(row, logits[source], options, sequence, earlier) : -1;
-    if (row.leads()) store(ids.data + item, id);
+    const int64_t mask_shift = (masks_follow_logits ? source : step) * mask_stride;
+    const int64_t id =
+        is_live ? sample_row(row, logits[source], options, sequence, earlier, mask_shift) : -1;
+    if (row.leads()) store(out, id);
   }
 
   FD_SHARED bool accepts(int64_t sequence, int64_t step) const {

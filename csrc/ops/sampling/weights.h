@@ -20,18 +20,31 @@ FD_SHARED Key floor_at(float value) { return greater(last_tie(key_of(value, 0)),
 // add those quickly.
 template <class Real>
 struct ExactSum {
-  IntOf<Real> high{}, low{};
+  // Adding this rounds a mass to a multiple of 2^20, as adding kRounder does to a whole number.
+  static constexpr float kHighRounder = kRounder * 0x1p20f;
+
+  // Sums of floats' bits, which wrap around. `total` takes off the rounders' share.
+  WordOf<Real> high{}, low{};
+  uint32_t terms = 0;
 
   FD_SHARED void add(Real mass) {
-    const Real whole = mass * 0x1p-20f + kRounder;
-    high += rounded_part(whole);
-    low += rounded_part(mass - (whole - kRounder) * 0x1p20f + kRounder);
+    const Real whole = mass + kHighRounder;
+    high += bit_cast<WordOf<Real>>(whole);
+    low += bit_cast<WordOf<Real>>(mass - (whole - (kHighRounder + kRounder)));
+    ++terms;
   }
 
-  FD_SHARED void merge(const ExactSum& other) { high += other.high, low += other.low; }
+  FD_SHARED void merge(const ExactSum& other) {
+    high += other.high, low += other.low, terms += other.terms;
+  }
 
   FD_SHARED Mass total() const {
-    return (add_lanes<int64_t>(high) << 20) + add_lanes<int64_t>(low);
+    return (sum_of(high, kHighRounder) << 20) + sum_of(low, kRounder);
+  }
+
+ private:
+  FD_SHARED int64_t sum_of(WordOf<Real> bits, float rounder) const {
+    return add_lanes<int64_t>(bit_cast<IntOf<Real>>(bits - terms * bit_cast<uint32_t>(rounder)));
   }
 };
 
@@ -66,14 +79,23 @@ struct LogitWeights {
 
   template <class Real>
   FD_SHARED Real mass(Real value) const {
-    return exact_exp2(log_weight(value), kMassBits);
+    Real values[] = {value};
+    to_masses(values);
+    return values[0];
+  }
+
+  template <class Real, int kCount>
+  FD_SHARED void to_masses(Real (&values)[kCount]) const {
+    FD_UNROLL
+    for (Real& value : values) value = log_weight(value);
+    exact_exp2<kMassBits>(values);
   }
 
   // A float's bits, as a fixed-point number, are nearly its logarithm.
   template <class Real>
   FD_SHARED Real rough_mass(Real value) const {
     const Real exponent = log_weight(value) + (127.0f + kMassBits);
-    return bit_cast<Real>(to_integer((exponent > 0 ? exponent : Real{}) * 0x1p23f));
+    return bit_cast<Real>(to_integer(greater(exponent, Real{}) * 0x1p23f));
   }
 
   FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale); }

@@ -1,6 +1,6 @@
 """Every op. Each runs on its tensors' device, and returns tensors of their framework."""
 
-from ... import _dispatch
+from ..._binding import keep_from_rewriting as _keep_from_rewriting
 from .attention import cached_attention
 from .decode import (
     get_token_penalty_multi_scores,
@@ -27,7 +27,7 @@ from .probabilities import (
     top_k_renorm_probs,
     top_p_sampling,
 )
-from .sampling import sample, sample_with_logprobs, verify_drafts
+from .sampling import banned_next_ids, sample, sample_with_logprobs, token_logprobs, verify_drafts
 from .speculation import (
     ngram_match,
     speculate_get_output_padding_offset,
@@ -44,6 +44,7 @@ from .speculative_step import (
 )
 
 __all__ = [
+    "banned_next_ids",
     "build_sampling_params",
     "cached_attention",
     "causal_conv1d",
@@ -69,6 +70,7 @@ __all__ = [
     "speculate_get_token_penalty_multi_scores",
     "speculate_pre_process",
     "speculate_set_stop_value_multi_seqs",
+    "token_logprobs",
     "top_k_renorm_probs",
     "top_p_candidates",
     "top_p_sampling",
@@ -80,4 +82,4 @@ __all__ = [
 ]
 
 for _name in __all__:
-    _dispatch.keep_from_rewriting(globals()[_name])
+    _keep_from_rewriting(globals()[_name])

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..._dispatch import call
-from ..._native import dlpack
+from ..._binding import call, parameters_of
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -25,13 +23,14 @@ def compiled(*, unused: str = "", returns: str = "") -> Callable[[Op], Op]:
 
     def decorate(declared: Op) -> Op:
         name, signature = declared.__name__, inspect.signature(declared)
-        names, wanted = list(signature.parameters), dlpack.parameter_names(name)
+        names, wanted = list(signature.parameters), [each.name for each in parameters_of(name)]
         if unmatched := set(names) ^ {*wanted, *unused.split()}:
             raise ImportError(
                 f"{name} and its compiled op do not both have {', '.join(sorted(unmatched))}. "
                 "If the sources have changed, reinstall fastdeploy-ops"
             )
-        pick = operator.itemgetter(*map(names.index, wanted))
+        places = [names.index(each) for each in wanted]
+        is_in_order = names == wanted
         keywords = tuple((declared.__kwdefaults__ or {}).values())
         returned = names.index(returns) if returns else None
 
@@ -42,7 +41,7 @@ def compiled(*, unused: str = "", returns: str = "") -> Callable[[Op], Op]:
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
                 values = tuple(bound.arguments.values())
-            outputs = call(name, *pick(values))
+            outputs = call(name, *values if is_in_order else [values[at] for at in places])
             if returned is not None:
                 return values[returned]
             return outputs[0] if len(outputs) == 1 else outputs or None

@@ -7,7 +7,7 @@ its history of generated ids.
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor
+from ..._binding import Tensor
 from ._compiled import compiled
 
 

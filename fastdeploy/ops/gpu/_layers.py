@@ -5,8 +5,8 @@ Made of Paddle's own ops, these steps would add a third to a small model's decod
 
 from __future__ import annotations
 
+from ..._binding import Tensor, call
 from ..._checks import check_choice
-from ..._dispatch import Tensor, call
 
 # In the order of Activation in csrc/ops/layers/activate.h.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")

@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 from .embedding_training import embedding_gather_backward
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 
 
 def cached_attention(

@@ -6,7 +6,7 @@ rows. Sequence lengths are int32; ids, steps and length limits are int64; flags 
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 from . import _current
 from ._compiled import compiled
 from ._drop_in import drop_in, or_current_form

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 
 # It imports Paddle. A relative import would fail once `to_static` has rewritten the caller.
 _WITH_GRADIENT = f"{__package__}._lookup_gradient"

@@ -6,7 +6,7 @@ many rows. An id that the table or shard does not hold is skipped.
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 
 
 def embedding_gather_backward(

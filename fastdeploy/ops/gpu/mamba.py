@@ -18,7 +18,7 @@ device, a sequence's results are the same bit for bit however it is chunked or b
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 
 
 def causal_conv1d(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 from . import _current
 from ._drop_in import drop_in, or_current_form
 

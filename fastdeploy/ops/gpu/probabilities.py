@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 from ._drop_in import drop_in
 
 

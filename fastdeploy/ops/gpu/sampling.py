@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 
 
-# Both are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a
+# These are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a
 # plain tuple, and Paddle 2's source tracer breaks `_make`.
 class Sampled(NamedTuple):
     ids: Tensor
@@ -15,6 +15,11 @@ class Sampled(NamedTuple):
     rank: Tensor
     top_ids: Tensor
     top_logprobs: Tensor
+
+
+class Scored(NamedTuple):
+    logprob: Tensor
+    rank: Tensor
 
 
 class Verified(NamedTuple):
@@ -26,7 +31,7 @@ def sample(
     logits: Tensor,
     *,
     temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0,
+    top_k: int | Tensor | None = 0,
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
     seed: int | Tensor | None = None,
@@ -53,7 +58,7 @@ def sample(
     Args:
         logits: [B, V] in float32, float16 or bfloat16, with V up to 2^22. It is never written.
         temperature: 0 is greedy. Tokens rank by value, and equal values by lower id.
-        top_k: Keeps exactly the first k tokens. 0 or less keeps all.
+        top_k: Keeps exactly the first k tokens. None, or 0 or less, keeps all.
         top_p: Keeps a token if the mass ranked before it is less than this part of what top-k left.
         min_p: Keeps a token whose probability is at least this part of the largest.
         seed: With a seed for each row, a row's token is the same in any batch and on any device.
@@ -65,9 +70,11 @@ def sample(
         presence_penalty: Subtracted once from each id that occurs in `output_ids`.
         prompt_ids: The prompt so far.
         output_ids: The tokens generated so far.
-        bias_ids: Where to add `bias_values`. Repeated ids add up.
-        bias_values: Of the same shape. -inf bans a token.
-        bitmask: int32 [B, ceil(V / 32)]. Token v is allowed if bit v % 32 of word v // 32 is set.
+        bias_ids: Where to add `bias_values`. Repeated ids add up. One list, [N] or [1, N], serves
+            every row.
+        bias_values: Likewise, or a tensor of no dimensions for every id. -inf bans a token.
+        bitmask: int32 [B, ceil(V / 32)], or one row for all. Token v is allowed if bit v % 32 of
+            word v // 32 is set. A shorter mask bans the tokens that it has no word for.
         vocab_size: Only this many columns of a padded head are tokens.
         token_ids: In place of `prompt_ids` and `output_ids`, one buffer in which a row has its
             prompt and then its output. What follows them is not read.
@@ -93,39 +100,42 @@ def sample(
     return call("sample_from_buffer", *values, token_ids, prompt_lens, output_lens)[0]
 
 
-_BUFFER = ("token_ids", "prompt_lens", "output_lens")
-_DEFAULTS = {k: v for k, v in (sample.__kwdefaults__ or {}).items() if k not in _BUFFER}
+_DEFAULTS = dict(sample.__kwdefaults__ or {})
 
 
-def _call_sampler(op: str, caller: str, logits: Tensor, given: dict[str, Any], *more: Any) -> Any:
-    buffer = [given.pop(name, None) for name in _BUFFER]
-    values = logits, *all_options(caller, given).values(), *more
-    if buffer[0] is None and buffer[1] is None and buffer[2] is None:
-        return call(op, *values)
-    return call(f"{op}_from_buffer", *values, *buffer)
-
-
-def all_options(op: str, given: dict[str, Any]) -> dict[str, Any]:
-    """`sample`'s options up to `vocab_size` in order, with its defaults for those not given."""
+def all_options(caller: str, given: dict[str, Any]) -> dict[str, Any]:
+    """`sample`'s options in order, with its defaults for those not given."""
     for name in given:
         if name not in _DEFAULTS:
-            raise TypeError(f"{op}() got an unexpected keyword argument '{name}'")
+            raise TypeError(f"{caller}() got an unexpected keyword argument '{name}'")
     return _DEFAULTS | given
 
 
-def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> Sampled:
-    """`sample`, and what the raw logits say of its token, before any mask, bias or temperature.
+def call_sampler(op: str, logits: Tensor, options: dict[str, Any], *more: Any) -> list[Tensor]:
+    """Runs an op that takes `all_options` and then `more`, in the form that its history needs."""
+    *values, token_ids, prompt_lens, output_lens = options.values()
+    if token_ids is None and prompt_lens is None and output_lens is None:
+        return call(op, logits, *values, *more)
+    return call(f"{op}_from_buffer", logits, *values, *more, token_ids, prompt_lens, output_lens)
+
+
+def sample_with_logprobs(
+    logits: Tensor, num_logprobs: int, *, processed: bool = False, **options: Any
+) -> Sampled:
+    """`sample`, with the log-probabilities of its token and of the likeliest ones.
 
     Args:
         logits: As for `sample`.
         num_logprobs: How many of the likeliest tokens to report, 0 to 1,024.
+        processed: Describe the distribution that was drawn from, after every option. Otherwise it
+            is that of the raw logits, before any mask, bias or temperature.
         **options: Any of `sample`'s.
 
     Returns:
         A named tuple: `ids` int64 [B], `logprob` float32 [B], `rank` int64 [B] from 1, and
-        `top_ids` and `top_logprobs` [B, num_logprobs] in rank order. Columns beyond a row's finite
-        logits hold -1 and -inf. Where the id is -1, or the raw row has a NaN or +inf, `logprob` is
-        NaN and `rank` 0.
+        `top_ids` and `top_logprobs` [B, num_logprobs] in rank order. Columns beyond the tokens that
+        a row can give hold -1 and -inf. Where the id is -1, or a raw row is described and has a NaN
+        or +inf, `logprob` is NaN and `rank` 0.
 
     Example:
         >>> import numpy as np
@@ -133,9 +143,70 @@ def sample_with_logprobs(logits: Tensor, num_logprobs: int, **options: Any) -> S
         >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
         ([1], [1], [[1, 2]])
     """
-    ids = _call_sampler("sample", "sample_with_logprobs", logits, options)[0]
-    scores = call("logprobs", logits, ids, num_logprobs, options.get("vocab_size"))
+    options = all_options("sample_with_logprobs", options)
+    ids = call_sampler("sample", logits, options)[0]
+    if processed:
+        # Any seed will do, but None would advance the generator.
+        options["seed"] = 0
+        scores = call_sampler("processed_logprobs", logits, options, ids, num_logprobs)
+    else:
+        scores = call("logprobs", logits, ids, num_logprobs, options["vocab_size"])
     return tuple.__new__(Sampled, [ids, *scores])
+
+
+def token_logprobs(
+    logits: Tensor, ids: Tensor, *, temperature: float | Tensor = 1.0, vocab_size: int | None = None
+) -> Scored:
+    """The log-probabilities and ranks of given tokens, with no softmax in memory.
+
+    Args:
+        logits: As for `sample`.
+        ids: int32 or int64, [B] or [B, N].
+        temperature: Divides the logits. At 0 the first token has all the probability.
+        vocab_size: As for `sample`.
+
+    Returns:
+        A named tuple in the shape of `ids`: `logprob` float32, and `rank` int64 from 1. An id
+        outside the vocabulary, such as a label of -100, gives 0 for both. The others give NaN and 0
+        in a row that has a NaN, a +inf or no finite logit.
+
+    Example:
+        >>> import numpy as np
+        >>> logits = np.log(np.float32([[1, 1, 2], [1, 1, 2]]))
+        >>> logprob, rank = token_logprobs(logits, np.array([1, -100]))
+        >>> np.exp(logprob).round(3).tolist(), rank.tolist()
+        ([0.25, 1.0], [3, 0])
+    """
+    return tuple.__new__(Scored, call("token_logprobs", logits, ids, temperature, vocab_size))
+
+
+def banned_next_ids(
+    token_ids: Tensor,
+    lens: int | Tensor,
+    *,
+    no_repeat_ngram_size: int | Tensor = 0,
+    bad_sequences: Tensor | None = None,
+) -> Tensor:
+    """The ids that would complete a repeated n-gram or a banned sequence, for `sample`'s bias.
+
+    Args:
+        token_ids: int32 or int64 [B, N], each row's prompt and then its output.
+        lens: How many of each row's ids are real.
+        no_repeat_ngram_size: No run of this many tokens may occur twice. 0 allows any. A tensor has
+            an entry for each row.
+        bad_sequences: [S, M] for all rows, or [B, S, M]. A sequence ends at its first negative id.
+            Its last token is banned where the row ends with its others.
+
+    Returns:
+        int64 [B, S + N], or [B, S] if `no_repeat_ngram_size` is the number 0. Each sequence and
+        each n-gram has a column, which holds the id that it bans, or -1 as padding.
+
+    Example:
+        >>> import numpy as np
+        >>> banned_next_ids(np.array([[7, 8, 9, 7]]), 4, no_repeat_ngram_size=2).tolist()
+        [[8, -1, -1, -1]]
+    """
+    return call("banned_next_ids", token_ids, lens, no_repeat_ngram_size, bad_sequences)[0]
 
 
 def verify_drafts(
@@ -150,7 +221,8 @@ def verify_drafts(
         logits: [R, V], as `rebuild_padding` returns the rows of a speculative step.
         draft_ids: int32 or int64 [B, K].
         seq_lens_output: [B]. Each sequence's number of rows: its drafts plus one, or 0 if idle.
-        **options: Any of `sample`'s, with an entry for each sequence.
+        **options: Any of `sample`'s, with an entry for each sequence. `bitmask` may also have a
+            row for each position: as [B, K + 1, W], or as [R, W] where R is not B.
 
     Returns:
         A named tuple: `ids` int64 [B, K + 1], the accepted drafts and one more token, padded with
@@ -163,6 +235,6 @@ def verify_drafts(
         >>> ids.tolist(), counts.tolist()
         ([[2, 3, -1]], [2])
     """
-    drafts = draft_ids, seq_lens_output
-    outputs = _call_sampler("verify_drafts", "verify_drafts", logits, options, *drafts)
+    options = all_options("verify_drafts", options)
+    outputs = call_sampler("verify_drafts", logits, options, draft_ids, seq_lens_output)
     return tuple.__new__(Verified, outputs)

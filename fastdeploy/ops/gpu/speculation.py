@@ -6,7 +6,7 @@ rows. Sequence lengths and offsets are int32; ids, steps and length limits are i
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor, call
+from ..._binding import Tensor, call
 from . import _current
 from ._drop_in import drop_in, or_current_form
 

@@ -9,7 +9,7 @@ int64.
 
 from __future__ import annotations
 
-from ..._dispatch import Tensor
+from ..._binding import Tensor
 from ._compiled import compiled
 from ._drop_in import drop_in
 

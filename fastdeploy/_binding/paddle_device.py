@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import paddle
 
-from ._dispatch import Tensor
+from .dispatch import Tensor
 
 
 def device_of(tensor: Tensor) -> str:

@@ -1,11 +1,9 @@
-"""The array libraries that reach the ops through the DLPack binding."""
+"""The array libraries that reach the ops through the DLPack binding. PyTorch's is in torch_ops."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 
 class Framework(NamedTuple):
@@ -18,29 +16,19 @@ class Framework(NamedTuple):
     random_seed: Callable[[], int]
 
 
-_SEEDS = 2**63 - 1
+NUM_SEEDS = 2**63 - 1
 
 
 def _numpy() -> Framework:
+    import numpy as np
+
     # A bfloat16 output has a bfloat16 input, so ml_dtypes has taught NumPy that name by then.
     return Framework(
         np.ndarray,
         None,
         lambda shape, dtype, like: np.empty(shape, dtype),
         lambda like: 0,
-        lambda: int(np.random.randint(_SEEDS, dtype=np.int64)),
-    )
-
-
-def _torch() -> Framework:
-    import torch
-
-    return Framework(
-        torch.Tensor,
-        torch.utils.dlpack.to_dlpack,
-        lambda shape, dtype, like: like.new_empty(shape, dtype=getattr(torch, dtype)),
-        lambda like: torch.cuda.current_stream(like.device).cuda_stream,
-        lambda: torch.randint(_SEEDS, (), device="cpu").item(),
+        lambda: int(np.random.randint(NUM_SEEDS, dtype=np.int64)),
     )
 
 
@@ -62,4 +50,4 @@ def _cupy() -> Framework:
 
 
 # By the package that defines the array type. A library is imported only once its array is seen.
-FRAMEWORKS: dict[str, Callable[[], Framework]] = {"numpy": _numpy, "torch": _torch, "cupy": _cupy}
+FRAMEWORKS: dict[str, Callable[[], Framework]] = {"numpy": _numpy, "cupy": _cupy}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ._frameworks import FRAMEWORKS
-from ._native import build, dlpack
+from .frameworks import FRAMEWORKS
+from .imports import when_imported
+from .native import build, dlpack
 
 # A paddle.Tensor, or a NumPy, PyTorch or CuPy array. An op returns the kind that it was given.
 Tensor: TypeAlias = Any
@@ -28,6 +29,8 @@ def _find_binding(op: str, tensor_type: type) -> Binding:
         package = base.__module__.partition(".")[0]
         if package == "paddle":
             return bindings.setdefault(tensor_type, _paddle_binding())
+        if package == "torch" and base.__name__ == "Tensor":
+            return bindings.setdefault(tensor_type, _torch_binding())
         if package in FRAMEWORKS and base is (framework := FRAMEWORKS[package]()).array_type:
             return bindings.setdefault(tensor_type, dlpack.Binding(framework).call)
     raise TypeError(
@@ -37,19 +40,27 @@ def _find_binding(op: str, tensor_type: type) -> Binding:
 
 
 def _paddle_binding() -> Binding:
-    from . import _paddle, _paddle_program
+    from . import paddle_ops, paddle_program
 
-    _paddle_program.trace_as_one_op(call)
-    return _paddle.call
+    paddle_program.trace_as_one_op(call)
+    return paddle_ops.call
+
+
+def _torch_binding() -> Binding:
+    from . import torch_ops
+
+    # Entered ahead of any call, since torch.compile would compile again after this table changed.
+    bindings.update(dict.fromkeys(torch_ops.PLAIN_TYPES, torch_ops.call))
+    return torch_ops.call
 
 
 def keep_from_rewriting(wrapper: Callable[..., Any]) -> None:
     """Paddle's `to_static` would rewrite it, and lose its decorators and keyword defaults."""
-    if _USES_PADDLE and (hasattr(wrapper, "__wrapped__") or wrapper.__kwdefaults__):
-        importlib.import_module("paddle").jit.not_to_static(wrapper)
+    if build.PADDLE and (hasattr(wrapper, "__wrapped__") or wrapper.__kwdefaults__):
+        when_imported("paddle", lambda: sys.modules["paddle"].jit.not_to_static(wrapper))
 
 
-_USES_PADDLE = bool(build.PADDLE and importlib.util.find_spec("paddle"))
-# An exported program needs the custom ops before any wrapper is called.
-if _USES_PADDLE:
-    _paddle_binding()
+# An exported program needs its framework to know the ops before any wrapper is called.
+when_imported("torch", _torch_binding)
+if build.PADDLE:
+    when_imported("paddle", _paddle_binding)

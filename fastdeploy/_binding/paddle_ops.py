@@ -10,8 +10,8 @@ import paddle
 from paddle.base.framework import in_dygraph_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from . import _paddle_program
-from ._native import build
+from . import paddle_program
+from .native import build
 
 
 def installed_paddle() -> str:
@@ -41,4 +41,4 @@ def call(op: str, values: tuple[Any, ...]) -> list[Any]:
     if in_dygraph_mode():
         return _module.call(op, values)
     name = _module.custom_op_name(op)
-    return _paddle_program.append(op, name, *_module.split(op, values, _TENSOR_TYPES))
+    return paddle_program.append(op, name, *_module.split(op, values, _TENSOR_TYPES))

@@ -1,0 +1,16 @@
+"""Importing this imports Paddle for a user who has not, and undoes its changes to logging."""
+
+import logging
+
+
+def _import_paddle() -> None:
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    import paddle  # noqa: F401
+
+    root.setLevel(level)
+    for handler in set(root.handlers).difference(handlers):
+        root.removeHandler(handler)
+
+
+_import_paddle()
