@@ -16,6 +16,7 @@ OURS = "ours"
 Run: TypeAlias = Callable[[int], Any]
 # Microseconds, by case and then by contender.
 Times: TypeAlias = dict[str, dict[str, float]]
+Row: TypeAlias = dict[str, str]
 Timer: TypeAlias = Callable[[dict[str, Run]], dict[str, float]]
 
 
@@ -55,6 +56,18 @@ def wall_times(runs: dict[str, Run], rounds: int = 7, seconds: float = 0.015) ->
     return {name: statistics.median(values) for name, values in means.items()}
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def median_seconds(*works: Callable[[], object], rounds: int) -> list[float]:
+    """The contenders take turns, to share any noise."""
+    times = [[seconds(work) for work in works] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
 def measure(cases: Cases, timer: Timer) -> Times:
     times: Times = {}
     for case, trials in cases:
@@ -89,8 +102,15 @@ def table(times: Times) -> str:
             return text
         return f"{text} ({ratio:,.0f}x)" if ratio >= 10 else f"{text} ({ratio:.2f}x)"
 
-    lines = [["µs", *names], ["---", *["--:"] * len(names)]]
-    lines += [[case, *(cell(row, name) for name in names)] for case, row in times.items()]
+    return table_of_rows(
+        [{"µs": case} | {n: cell(row, n) for n in names} for case, row in times.items()]
+    )
+
+
+def table_of_rows(rows: list[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, ["---", *["--:"] * (len(names) - 1)]]
+    lines += [[row.get(name, "") for name in names] for row in rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

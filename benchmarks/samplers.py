@@ -5,14 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
-import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks import llama_cpp
 from benchmarks.harness import OURS, Run
 from fastdeploy import reference
 from fastdeploy.reference._types import Array
@@ -97,12 +96,7 @@ def flashinfer_samplers(logits: Any, top_k: int = 0, top_p: float = 1) -> dict[s
 
 @functools.cache
 def _llama_library(prefix: Path) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("llama_chain.cc"), Path(folder, "chain.so")
-        flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{prefix}/include"]
-        linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama"]
-        subprocess.run(["c++", *flags, source, "-o", library, *linking], check=True)
-        loaded = ctypes.CDLL(str(library))
+    loaded = llama_cpp.shim(prefix, "llama_chain.cc")
     loaded.make_chain.argtypes = [ctypes.c_float, ctypes.c_int, ctypes.c_float]
     loaded.make_chain.restype = address = ctypes.c_void_p
     loaded.draw.argtypes = [address, address, ctypes.c_int, ctypes.c_int, address]

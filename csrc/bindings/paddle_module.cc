@@ -2,6 +2,7 @@
 // small call, holds the interpreter, and copies strided inputs, losing writes made in place.
 #include "bindings/paddle_tensor.h"
 #include "bindings/python.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/utils/pybind.h"
 
 namespace fd {
@@ -11,13 +12,22 @@ class EagerHost final : public PaddleHost<PythonHost> {
  public:
   py::list call(std::string_view name, const py::tuple& values) {
     PythonHost::call(name, values);
+    return take_outputs();
+  }
+
+  py::list run(const Program& program, const py::tuple& inputs) {
+    PythonHost::run(program, inputs);
+    return take_outputs();
+  }
+
+ private:
+  py::list take_outputs() {
     for (const paddle::Tensor& output : new_outputs_) {
       outputs_.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
     }
     return outputs_;
   }
 
- private:
   bool read_tensor(py::handle value, Arg& arg) override {
     if (!paddle::pybind::PyCheckTensor(value.ptr())) return false;
     paddle::Tensor& source = reinterpret_cast<paddle::pybind::TensorObject*>(value.ptr())->tensor;
@@ -52,6 +62,16 @@ py::tuple split(std::string_view name, const py::tuple& values, const py::object
   }
 }
 
+// Whether nothing but this entry of a dict reaches a tensor: no other name, view or export of it.
+bool is_unshared(const py::dict& holder, const py::str& key) {
+  PyObject* const object = PyDict_GetItem(holder.ptr(), key.ptr());
+  if (object == nullptr || Py_REFCNT(object) != 1 || !paddle::pybind::PyCheckTensor(object))
+    return false;
+  const paddle::Tensor& tensor = reinterpret_cast<paddle::pybind::TensorObject*>(object)->tensor;
+  return tensor.is_dense_tensor() && tensor.impl().use_count() == 1 &&
+         static_cast<const phi::DenseTensor&>(*tensor.impl()).Holder().use_count() <= 1;
+}
+
 }  // namespace
 }  // namespace fd
 
@@ -60,6 +80,12 @@ PYBIND11_MODULE(paddle_ops, module) {
   module.def("call", [](std::string_view op, const pybind11::tuple& values) {
     return fd::EagerHost().call(op, values);
   });
+  pybind11::class_<fd::Program>(module, "Program", pybind11::module_local())
+      .def(pybind11::init(&fd::PythonHost::make_program))
+      .def("run", [](const fd::Program& program, const pybind11::tuple& inputs) {
+        return fd::EagerHost().run(program, inputs);
+      });
+  module.def("is_unshared", fd::is_unshared);
   module.def("custom_op_name", fd::custom_op_name);
   module.def("split", fd::split);
 }

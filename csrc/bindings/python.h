@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/op.h"
+#include "core/program.h"
 
 namespace fd {
 
@@ -22,6 +22,48 @@ class PythonHost : public Host {
       Arg args[kMostParameters];
       read_args(op, values, args);
       run_op(op, {args, op.parameters.size()}, *this);
+      return outputs_;
+    } catch (const Error& error) {
+      raise(error);
+    }
+  }
+
+  // `steps` has an op's name and its values for each. A tensor is there as a tuple of its number.
+  static Program make_program(int num_inputs, const py::list& steps) {
+    Program program(num_inputs);
+    try {
+      for (const py::handle step : steps) {
+        const auto [name, values] = step.cast<std::pair<std::string, py::tuple>>();
+        const Op& op = find_op(name);
+        std::vector<Arg> args;
+        std::vector<int> sources;
+        for (const Parameter& parameter : op.parameters) {
+          const py::object value = values[args.size()];
+          Arg& arg = args.emplace_back(
+              Arg{.parameter = &parameter, .is_tensor = PyTuple_Check(value.ptr())});
+          if (!arg.is_tensor) read_scalar(value, arg);
+          sources.push_back(arg.is_tensor ? value[py::int_(0)].cast<int>() : -1);
+        }
+        program.add(op, std::move(args), std::move(sources));
+      }
+    } catch (const Error& error) {
+      raise(error);
+    }
+    return program;
+  }
+
+  py::list run(const Program& program, const py::tuple& inputs) {
+    try {
+      static constexpr Parameter kInput = tensor("an input of a program");
+      std::vector<Tensor> tensors;
+      tensors.reserve(program.num_inputs());
+      for (int i = 0; i < program.num_inputs(); ++i) {
+        Arg arg{.parameter = &kInput};
+        if (!read_tensor(inputs[i], arg) || !arg.device.is_cpu())
+          arg.reject("must be a CPU tensor");
+        tensors.push_back(arg);
+      }
+      program.run(std::move(tensors), *this);
       return outputs_;
     } catch (const Error& error) {
       raise(error);

@@ -54,6 +54,16 @@ class Call {
       if constexpr (kWithCuda) run_cuda(params, *gpu_);
       return;
     }
+    launch_on_cpu(params);
+  }
+
+  // For an op that has no CUDA kernel.
+  void expect_cpu() const {
+    if (gpu_) fail(ErrorKind::kValue, "it runs only on the CPU");
+  }
+
+  template <class Params>
+  void launch_on_cpu(const Params& params) {
     const CpuScope scope(*this);
     if constexpr (requires { run_cpu(params); }) {
       run_cpu(params);

@@ -49,6 +49,14 @@ struct Tensor {
     }
   }
 
+  bool is_contiguous() const {
+    int64_t stride = 1;
+    for (int dim = rank - 1; dim >= 0; stride *= sizes[dim--]) {
+      if (sizes[dim] > 1 && strides[dim] != stride) return numel() == 0;
+    }
+    return true;
+  }
+
   // The bytes [first, second), counted from `data`, between its lowest and highest elements.
   std::pair<int64_t, int64_t> byte_span() const {
     int64_t low = 0, high = 1;

@@ -6,7 +6,7 @@
 
 namespace fd {
 
-// FASTDEPLOY_NUM_THREADS, or else the cores that the process may use, up to 8.
+// FASTDEPLOY_NUM_THREADS, or else the cores that the process may use.
 int num_threads();
 void set_num_threads(int count);
 

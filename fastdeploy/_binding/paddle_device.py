@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+import ml_dtypes
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 
 from .dispatch import Tensor
+
+_Tensor, _CPU = paddle.base.core.eager.Tensor, paddle.CPUPlace()
 
 
 def device_of(tensor: Tensor) -> str:
     place = tensor.place
     return f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+
+
+def wrap(array: NDArray[Any]) -> Tensor:
+    """A CPU tensor on the array's own memory, or on a copy if that is not contiguous."""
+    # Paddle takes uint16 to mean bfloat16.
+    array = np.ascontiguousarray(
+        array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    )
+    return _Tensor(value=array, place=_CPU, zero_copy=True)
 
 
 @contextlib.contextmanager

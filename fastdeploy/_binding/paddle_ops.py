@@ -34,6 +34,7 @@ def _load() -> ModuleType:
 
 
 _module = _load()
+Program, is_unshared, is_tensor = _module.Program, _module.is_unshared, paddle.is_tensor
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 

@@ -12,7 +12,7 @@ import paddle
 
 from .._binding import Tensor
 from ..models._language_model import LanguageModel
-from ..models._step import Caches, Step
+from ..models.step import Caches, Step
 from ..ops import gpu as ops
 from ._outputs import TokenLogprobs
 from ._request import Request
@@ -83,7 +83,7 @@ class Batch:
         last = ops.rebuild_padding(
             hidden, cu_seqlens, self.this_time, self.decoder, self.encoder, None, self.width
         )
-        tokens, logprobs = draw(self.model._head(last), self.requests, self.options)
+        tokens, logprobs = draw(self.model.logits(last), self.requests, self.options)
 
         ops.update_inputs(
             self.none_stopped,
@@ -111,7 +111,7 @@ class Batch:
             shifts = (self.decoder - cu_seqlens[:-1]).gather(rows)
             positions = paddle.arange(self.num_tokens, dtype="int32") + shifts
         step = Step(positions, cu_seqlens, self.slots, self.decoder, self.caches)
-        return self.model.decoder(*self.model.embedding(ids, positions), step)  # type: ignore[misc]
+        return self.model.hidden_states(ids, step)
 
     def _history(self, spare: int) -> tuple[Tensor, Tensor]:
         """The prompts and the outputs. The ops count generated tokens from column 1."""

@@ -93,13 +93,13 @@ class LLM:
 
     def _scheduler(self, requests: list[Request]) -> Scheduler:
         limits = self.max_num_seqs, self.max_num_batched_tokens, self.num_draft_tokens
-        with on_device(self.model._device()):
+        with on_device(self.model.device_name()):
             return Scheduler(self.model, requests, *limits)
 
     def _run(
         self, scheduler: Scheduler, on_progress: Callable[[int, int], object] | None
     ) -> Iterator[StreamOutput]:
-        total, device = scheduler.work_left, self.model._device()
+        total, device = scheduler.work_left, self.model.device_name()
         while scheduler.work_left:
             with on_device(device):
                 news = scheduler.step()
@@ -113,7 +113,7 @@ class LLM:
         check_int("num_draft_tokens", self.num_draft_tokens, 0, _MOST_DRAFT_TOKENS)
 
     def _check_speculation(self) -> None:
-        if self.num_draft_tokens and not self.model._can_rewind:
+        if self.num_draft_tokens and not self.model.can_rewind:
             raise ValueError(
                 "num_draft_tokens needs a model without Mamba layers, "
                 "whose state cannot take back a rejected token"

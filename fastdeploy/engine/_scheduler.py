@@ -34,6 +34,7 @@ class Scheduler:
         self._caches = model.decoder.new_caches(len(self._free_slots), length)
 
     def step(self) -> list[StreamOutput]:
+        self._model.settle()
         plan = self._plan()
         if self._batch is None or not self._batch.can_run(plan):
             self._batch = self._new_batch(plan)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..models._language_model import LanguageModel
-from ..models._step import Caches
+from ..models.step import Caches
 from ..ops import gpu as ops
 from ._batch import Batch, Drawn
 from ._request import Request
@@ -69,7 +69,7 @@ class SpeculativeBatch(Batch):
             num_tokens=offsets.shape[0],
         )
         tokens, counts = ops.verify_drafts(
-            self.model._head(kept), drafts[:, 1:], num_logits, **self.options
+            self.model.logits(kept), drafts[:, 1:], num_logits, **self.options
         )
         accepted = zip(tokens.numpy().tolist(), counts.numpy().tolist(), strict=True)
         return [Drawn(row[: max(count, 1)]) for row, count in accepted]

@@ -14,6 +14,7 @@ import paddle
 from .._binding import Tensor
 from ..distributed import _collectives as collectives
 from ..distributed._pieces import chunk
+from .tensor_files import TensorFiles
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,16 @@ class Weights:
     ) -> None:
         self.dtype = dtype
         self.process_group = ProcessGroup(process_group)
-        self._paths: dict[str, str] = {}
-        paths = [filenames] if isinstance(filenames, str | os.PathLike) else filenames
-        for path in map(str, paths):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (the file is not iterable)
-                    if name in self._paths:
-                        raise ValueError(f"{name!r} is in both {self._paths[name]} and {path}")
-                    self._paths[name] = path
+        self._files = TensorFiles(
+            [filenames] if isinstance(filenames, str | os.PathLike) else filenames
+        )
 
     def get_shape(self, name: str) -> list[int]:
-        with self._open_file_of(name) as file:
-            return file.get_slice(name).get_shape()
+        return self._files.shape_of(name)
 
     def get_tensor(self, name: str) -> Tensor:
         """The whole tensor."""
-        with self._open_file_of(name) as file:
-            return self._to_paddle(file.get_tensor(name))
+        return self._to_paddle(self._files.read(name))
 
     def get_partial_sharded(self, name: str, dim: int) -> Tensor:
         """This rank's block of ceil(size / ranks) along `dim`. Late blocks are short or empty."""
@@ -73,18 +67,7 @@ class Weights:
         if not 0 <= dim < len(shape):
             raise ValueError(f"{name!r} has shape {shape}, so it cannot be split along dim {dim}")
         span = chunk(shape[dim], self.process_group.size(), self.process_group.rank())
-        before = (slice(None),) * dim
-        # safetensors refuses an empty slice, so an empty block is cut from the first.
-        wanted = slice(span.start, span.stop) if span else slice(0, 1)
-        with self._open_file_of(name) as file:
-            block = file.get_slice(name)[(*before, wanted)]
-        return self._to_paddle(block[(*before, slice(len(span)))])
-
-    def _open_file_of(self, name: str) -> Any:
-        # A file is mapped while it is open, and the pages read would stay resident with it.
-        if name not in self._paths:
-            raise ValueError(f"no tensor is named {name!r} in {sorted(set(self._paths.values()))}")
-        return _open(self._paths[name])
+        return self._to_paddle(self._files.read(name, *map(range, shape[:dim]), span))
 
     def _to_paddle(self, array: np.ndarray[Any, Any]) -> Tensor:
         # Paddle takes uint16 to mean bfloat16.
@@ -92,12 +75,3 @@ class Weights:
         tensor = paddle.to_tensor(array.view(np.uint16) if is_bfloat16 else array)
         converts = self.dtype is not None and tensor.is_floating_point()
         return tensor.astype(self.dtype) if converts else tensor
-
-
-def _open(path: str) -> Any:
-    import safetensors
-
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a safetensors file: {error}") from error

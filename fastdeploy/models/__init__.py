@@ -5,7 +5,6 @@ from ._config import TransformerConfig
 from ._gpt import GPTModel
 from ._inference_params import InferenceParams
 from ._mamba import MambaModel, mamba_stack_spec
-from ._mkl import use_avx2_on_amd as _use_avx2_on_amd
 from ._pretrained import load_pretrained
 
 __all__ = [
@@ -16,5 +15,3 @@ __all__ = [
     "load_pretrained",
     "mamba_stack_spec",
 ]
-
-_use_avx2_on_amd()

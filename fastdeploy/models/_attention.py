@@ -5,12 +5,13 @@ from __future__ import annotations
 import paddle
 
 from .._binding import Tensor
+from ..layers.matrices import Projection
 from ..ops.gpu import cached_attention
-from ..ops.gpu._layers import split_heads
+from ..ops.gpu.for_layers import split_heads
 from ._config import TransformerConfig, attention_head_dim, kv_heads
 from ._mask import masked_attention
-from ._parts import Branch, Linear, Projection, output_initializer
-from ._step import Step
+from ._parts import Branch
+from .step import Step
 
 
 class SelfAttention(Branch):
@@ -20,29 +21,44 @@ class SelfAttention(Branch):
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:
         super().__init__(config, layer_number)
-        self.heads, self.kv_heads = config.num_attention_heads, kv_heads(config)
-        self.head_dim = attention_head_dim(config)
-        self.scale = self.head_dim**-0.5 if config.softmax_scale is None else config.softmax_scale
-        hidden, bias = config.hidden_size, config.add_attention_bias
+        heads, keys, size = config.num_attention_heads, kv_heads(config), attention_head_dim(config)
+        own = self.ranks.share_of
+        self.own_heads, self.head_dim = own(heads), size
+        self.heads, self.kv_heads = len(own(heads)), len(own(keys))
+        self.scale = size**-0.5 if config.softmax_scale is None else config.softmax_scale
+        bias = config.add_attention_bias
         bias = config.add_bias_linear if bias is None else bias
-        qkv_width = (self.heads + 2 * self.kv_heads) * self.head_dim
-        self.qkv_proj = Linear(config, [hidden, qkv_width], bias)
-        self.out_proj = Linear(
-            config, [self.heads * self.head_dim, hidden], bias, output_initializer(config)
-        )
+        columns = [
+            own(heads, size),
+            own(keys, size, heads * size),
+            own(keys, size, (heads + keys) * size),
+        ]
+        self.qkv_proj = self.first_projection((heads + 2 * keys) * size, columns, bias)
+        self.out_proj = self.last_projection(heads * size, bias)
 
-    def new_cache(self, slots: int, length: int) -> tuple[Tensor, Tensor]:
-        shape, dtype = [slots, self.kv_heads, length, self.head_dim], self.qkv_proj.weight.dtype
+    @staticmethod
+    def can_split(config: TransformerConfig, size: int) -> bool:
+        keys = kv_heads(config)
+        return config.num_attention_heads % size == 0 and (keys % size == 0 or size % keys == 0)
+
+    def new_cache(self, slots: int, pages: int, length: int) -> tuple[Tensor, Tensor]:
+        shape = [pages, self.kv_heads, length, self.head_dim]
+        dtype = self.input_norm.peek("weight").dtype
         return paddle.empty(shape, dtype), paddle.empty(shape, dtype)
 
     def forward(self, x: Tensor, step: Step) -> Projection:
         qkv, bias = self.qkv_proj(x)
         q, k, v = split_heads(qkv, bias, *step.rotation, self.heads, self.kv_heads)
-        cache = step.caches[self.layer_number]
-        mixed = cached_attention(
-            q, k, v, *cache, step.cu_seqlens, step.slots, step.past_lens, scale=self.scale
+        cache, sequences = (
+            step.caches[self.layer_number],
+            (step.cu_seqlens, step.slots, step.past_lens),
         )
-        if step.hidden_keys is not None:
+        mixed = cached_attention(
+            q, k, v, *cache, *sequences, scale=self.scale, block_tables=step.block_tables
+        )
+        if (hidden := step.hidden_keys) is not None:
+            if hidden.shape[1] > 1:
+                hidden = hidden[:, self.own_heads.start : self.own_heads.stop]
             # The kernel takes no mask, so here it has only served to fill the cache.
-            mixed = masked_attention(q, *cache, step.slots, step.hidden_keys, self.scale)
-        return self.out_proj(mixed.reshape_([0, -1]))
+            mixed = masked_attention(q, *cache, step.slots, hidden, self.scale).contiguous()
+        return self.out_proj(mixed)

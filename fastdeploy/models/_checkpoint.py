@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16, which safetensors asks for by name)
-import numpy as np
-from numpy.typing import NDArray
+from ..layers.tensor_files import TensorFiles
 
 try:
     import huggingface_hub
-    import safetensors
+    import safetensors  # noqa: F401
     import tokenizers
     from tqdm import tqdm
 except ModuleNotFoundError as error:
@@ -62,7 +59,7 @@ class Checkpoint:
         ids = self.config.get("eos_token_id") if ids is None else ids
         return () if ids is None else tuple(ids) if isinstance(ids, list) else (ids,)
 
-    def tensors(self) -> Tensors:
+    def tensors(self) -> TensorFiles:
         files = [_WEIGHTS]
         if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
             files = sorted(set(self._json(_INDEX).get("weight_map", {}).values()))
@@ -72,7 +69,7 @@ class Checkpoint:
                 )
         if self._is_on_hub:
             self._fetch(files)
-        return Tensors([self._path(file) for file in files])
+        return TensorFiles([self._path(file) for file in files])
 
     def _fetch(self, files: list[str]) -> None:
         try:
@@ -107,38 +104,7 @@ def _untag_float(entry: dict[str, Any]) -> Any:
     return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
-class Tensors:
-    """The tensors of some safetensors files. Shapes are read at once, data on demand."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.shapes: dict[str, list[int]] = {}
-        self.dtypes: dict[str, str] = {}
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (it cannot be iterated)
-                    if name in self._paths:
-                        raise ValueError(f"{name} is in both {self._paths[name]} and {path}")
-                    entry = file.get_slice(name)
-                    self.shapes[name], self.dtypes[name] = entry.get_shape(), entry.get_dtype()
-                    self._paths[name] = path
-
-    def read(self, name: str) -> NDArray[np.float32]:
-        if self.dtypes[name] not in ("F16", "BF16", "F32", "F64"):
-            raise ValueError(f"{name} must be a float of 16 bits or more, got {self.dtypes[name]}")
-        # Closing the file unmaps it, so a model is never resident twice.
-        with _open(self._paths[name]) as file:
-            return file.get_tensor(name).astype(np.float32, copy=False)
-
-    def progress_bar(self) -> Any:
-        """Counts numbers read. It appears only on a terminal, once loading proves slow."""
-        total = sum(map(math.prod, self.shapes.values()))
-        style = {"unit": " weights", "unit_scale": True, "leave": False}
-        return tqdm(desc="Loading", total=total, delay=2, disable=None, **style)
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or damaged: {error}") from None
+def progress_bar(total: int) -> Any:
+    """Counts numbers read. It appears only on a terminal, once loading proves slow."""
+    style = {"unit": " weights", "unit_scale": True, "leave": False}
+    return tqdm(desc="Loading", total=total, delay=2, disable=None, **style)

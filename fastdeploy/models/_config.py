@@ -6,7 +6,8 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from .._checks import check_choice, check_int, check_real
-from ..ops.gpu._layers import ACTIVATIONS
+from ..distributed.ranks import Ranks
+from ..ops.gpu.for_layers import ACTIVATIONS
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -34,6 +35,7 @@ class TransformerConfig:
         fp32_residual_connection: Keep the residual stream in float32.
         use_cpu_initialization: Build on the CPU, whatever Paddle's current device.
         perform_initialization: If false, matrices start as zeros, for a checkpoint to fill.
+        tensor_model_parallel_size: Split the model over the ranks of a launch of this many.
     """
 
     num_layers: int
@@ -67,6 +69,7 @@ class TransformerConfig:
     init_method_std: float = 0.02
     use_cpu_initialization: bool = False
     perform_initialization: bool = True
+    tensor_model_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -96,6 +99,7 @@ _SIZES = (
     "mamba_num_groups",
     "mamba_state_dim",
     "mamba_conv_width",
+    "tensor_model_parallel_size",
 )
 _OPTIONAL_SIZES = ("num_query_groups", "kv_channels", "ffn_hidden_size", "mamba_num_heads")
 
@@ -114,3 +118,7 @@ def attention_head_dim(config: TransformerConfig) -> int:
     return config.kv_channels or quotient(
         "hidden_size", config.hidden_size, "num_attention_heads", config.num_attention_heads
     )
+
+
+def ranks_of(config: TransformerConfig) -> Ranks:
+    return Ranks.of_launch(config.tensor_model_parallel_size)

@@ -9,7 +9,7 @@ import paddle
 
 from .._checks import check_int
 from ._decoder import Decoder
-from ._step import Caches
+from .step import Caches
 
 
 class InferenceParams:

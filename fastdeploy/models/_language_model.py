@@ -1,4 +1,4 @@
-"""What GPTModel and MambaModel share, which is all but their layouts and defaults."""
+"""Megatron's interface to a model: rectangular batches, stages and state dicts."""
 
 from __future__ import annotations
 
@@ -7,63 +7,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import paddle
-from paddle import nn
 
 from .._binding import Tensor
-from .._binding.paddle_device import device_of, on_device, require_gpu
-from .._checks import check_choice, check_int
-from ._config import TransformerConfig, attention_head_dim
-from ._decoder import Decoder, Embedding
+from .._binding.paddle_device import on_device, require_gpu
+from ..ops.gpu import token_logprobs
 from ._inference_params import InferenceParams
 from ._mask import hidden_keys
-from ._mixer import MambaMixer
-from ._parts import Branch, Table
-from ._rotary import Rotary
-from ._step import Step
+from .packed import PackedModel
+from .step import Step
+
+_NO_LABEL = -100
 
 Model = TypeVar("Model", bound="LanguageModel")
 
 
-class LanguageModel(nn.Layer):
-    def __init__(
-        self,
-        config: TransformerConfig,
-        layout: Sequence[Sequence[type[Branch]]],
-        vocab_size: int,
-        max_sequence_length: int,
-        *,
-        pre_process: bool,
-        post_process: bool,
-        share_embeddings_and_output_weights: bool,
-        position_embedding_type: str,
-        rotary_base: float,
-        rope_scaling: Mapping[str, Any] | None,
-    ) -> None:
-        super().__init__()
-        check_int("vocab_size", vocab_size, 1)
-        check_int("max_sequence_length", max_sequence_length, 1)
-        check_choice(
-            "position_embedding_type", position_embedding_type, ("learned_absolute", "rope", "none")
-        )
-        self.config = config
-        self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
-        self.pre_process, self.post_process = pre_process, post_process
-        self.share_embeddings_and_output_weights = share_embeddings_and_output_weights
-        self.position_embedding_type = position_embedding_type
-        # Attention can forget its last tokens by overwriting them. A Mamba state cannot.
-        self._can_rewind = not any(MambaMixer in branches for branches in layout)
-
-        rotary = None
-        if position_embedding_type == "rope":
-            rotary = Rotary(attention_head_dim(config), rotary_base, rope_scaling)
-        positions = max_sequence_length if position_embedding_type == "learned_absolute" else None
-        # A last stage has no embedding to share, so it holds a copy.
-        has_own_head = post_process and not (share_embeddings_and_output_weights and pre_process)
-        with on_device("cpu" if config.use_cpu_initialization else paddle.get_device()):
-            self.embedding = Embedding(config, vocab_size, positions) if pre_process else None
-            self.decoder = Decoder(config, layout, rotary, post_process)
-            self.output_layer = Table(config, vocab_size) if has_own_head else None
-
+class LanguageModel(PackedModel):
     def forward(
         self,
         input_ids: Tensor | None,
@@ -80,14 +38,14 @@ class LanguageModel(nn.Layer):
             position_ids: [b, s]. By default they count on from the cached tokens.
             attention_mask: bool, broadcast to [b, heads, s, cached + s]. True hides a key.
                 Attention is causal besides, and a query with every key hidden ignores the mask.
-            labels: [b, s], not shifted.
+            labels: [b, s], not shifted. A label of -100 has a loss of 0.
             inference_params: Caches to continue from and add to.
 
         Returns:
             Logits [b, s, vocab_size]; with `labels`, each token's loss [b, s]; without
             `post_process`, hidden states [s, b, hidden_size].
         """
-        with on_device(self._device()):
+        with on_device(self.device_name()):
             with paddle.no_grad():
                 output = self._run(
                     input_ids, position_ids, attention_mask, labels, inference_params
@@ -141,20 +99,6 @@ class LanguageModel(nn.Layer):
         self.to("gpu" if device is None else f"gpu:{device}")
         return self
 
-    def _device(self) -> str:
-        return device_of(self._any_weight())
-
-    def _any_weight(self) -> Tensor:
-        return next(self.decoder.layers[0].children()).input_norm.weight
-
-    def _head_weight(self) -> Tensor:
-        assert self.post_process
-        table = self.output_layer or self.embedding.word_embeddings  # type: ignore[union-attr]
-        return table.weight
-
-    def _head(self, hidden: Tensor) -> Tensor:
-        return paddle.matmul(hidden, self._head_weight(), transpose_y=True)
-
     def _run(
         self,
         input_ids: Tensor,
@@ -163,10 +107,9 @@ class LanguageModel(nn.Layer):
         labels: Tensor | None,
         params: InferenceParams | None,
     ) -> Tensor:
-        if self._device() == "cpu" and self._any_weight().dtype != paddle.float32:
+        if self.device_name() == "cpu" and self.decoder.any_weight().dtype != paddle.float32:
             raise TypeError(
-                f"on the CPU a model must be float32, got {self._any_weight().dtype}: "
-                "Paddle has no 16-bit matrix product there"
+                f"on the CPU a model must be float32, got {self.decoder.any_weight().dtype}"
             )
         if self.embedding is None:
             stage_input = self._stage_input()
@@ -177,22 +120,21 @@ class LanguageModel(nn.Layer):
         if labels is not None:
             if not self.post_process:
                 raise ValueError("labels need a model with post_process")
-            _check_ids("labels", labels, [batch, new], self.vocab_size)
+            _check_ids("labels", labels, [batch, new], self.vocab_size, ignored=_NO_LABEL)
 
         step = self._step(batch, new, position_ids, attention_mask, params)
+        self.settle()
         if self.embedding is None:
-            hidden, added = stage_input.reshape([batch * new, -1]).clone(), None
+            hidden = self.decoder(stage_input.reshape([batch * new, -1]).clone(), None, step)
         else:
-            hidden, added = self.embedding(input_ids.flatten(), step.positions)
-        hidden = self.decoder(hidden, added, step)
+            hidden = self.hidden_states(input_ids.flatten(), step)
 
         if not self.post_process:
             return hidden.reshape([batch, new, -1]).transpose([1, 0, 2]).contiguous()
-        logits = self._head(hidden).reshape([batch, new, -1])
+        logits = self.ranks.join_columns(self.logits(hidden), self.vocab_size)
         if labels is None:
-            return logits
-        logits = logits.astype("float32")
-        return logits.logsumexp(-1) - logits.take_along_axis(labels.unsqueeze(-1), -1).squeeze(-1)
+            return logits.reshape([batch, new, -1])
+        return 0 - token_logprobs(logits, labels.flatten()).logprob.reshape([batch, new])
 
     def _stage_input(self) -> Tensor:
         """The previous stage's output, with the batch first."""
@@ -221,7 +163,7 @@ class LanguageModel(nn.Layer):
         _check_ids("position_ids", position_ids, [batch, new], limit)
         hidden = hidden_keys(attention_mask, batch, self.config.num_attention_heads, new, past)
         return Step(
-            caches=params._claim(self.decoder, batch, new, self._can_rewind),
+            caches=params._claim(self.decoder, batch, new, self.can_rewind),
             positions=position_ids.flatten(),
             cu_seqlens=paddle.arange(0, batch * new + 1, new, "int32"),
             slots=paddle.arange(first, first + batch, dtype="int32"),
@@ -230,13 +172,17 @@ class LanguageModel(nn.Layer):
         )
 
 
-def _check_ids(name: str, ids: Tensor, shape: list[int] | None, limit: float) -> None:
+def _check_ids(
+    name: str, ids: Tensor, shape: list[int] | None, limit: float, ignored: int | None = None
+) -> None:
     if not isinstance(ids, paddle.Tensor) or ids.dtype not in (paddle.int32, paddle.int64):
         got = ids.dtype if isinstance(ids, paddle.Tensor) else type(ids).__name__
         raise TypeError(f"{name} must be an int32 or int64 Paddle tensor, got {got}")
     if ids.ndim != 2 or 0 in ids.shape or list(ids.shape) != (shape or list(ids.shape)):
         wanted = shape or "[batch, tokens], neither 0"
         raise ValueError(f"{name} must have shape {wanted}, got {list(ids.shape)}")
+    if ignored is not None:
+        ids = paddle.where(ids == ignored, paddle.zeros_like(ids), ids)
     low, high = ids.min().item(), ids.max().item()
     if low < 0 or high >= limit:
         raise ValueError(f"{name} must lie in [0, {limit}), got {low if low < 0 else high}")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from .._binding import Tensor
-from ..ops.gpu._layers import activate
+from ..layers.matrices import Projection
+from ..ops.gpu.for_layers import activate
 from ._config import TransformerConfig
-from ._parts import Branch, Linear, Projection, output_initializer
-from ._step import Step
+from ._parts import Branch
+from .step import Step
 
 
 class MLP(Branch):
@@ -16,12 +17,20 @@ class MLP(Branch):
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:
         super().__init__(config, layer_number)
-        hidden, bias = config.hidden_size, config.add_bias_linear
-        width = config.ffn_hidden_size or 4 * hidden
+        width, bias = _width(config), config.add_bias_linear
         self.activation, self.gated = config.activation_func, config.gated_linear_unit
-        self.up_proj = Linear(config, [hidden, 2 * width if self.gated else width], bias)
-        self.down_proj = Linear(config, [width, hidden], bias, output_initializer(config))
+        columns = [self.ranks.share_of(width, start=half * width) for half in range(1 + self.gated)]
+        self.up_proj = self.first_projection(len(columns) * width, columns, bias)
+        self.down_proj = self.last_projection(width, bias)
+
+    @staticmethod
+    def can_split(config: TransformerConfig, size: int) -> bool:
+        return size <= _width(config)
 
     def forward(self, x: Tensor, step: Step) -> Projection:
         wide, bias = self.up_proj(x)
         return self.down_proj(activate(wide, bias, self.activation, gated=self.gated))
+
+
+def _width(config: TransformerConfig) -> int:
+    return config.ffn_hidden_size or 4 * config.hidden_size

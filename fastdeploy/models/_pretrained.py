@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 
-from .._binding import Tensor
 from .._checks import check_choice, check_int
+from ..layers.holder import Holder
+from ..layers.tensor_files import TensorFiles
 from ._architectures import Blueprint, Options, read_blueprint
 from ._config import DTYPES, attention_head_dim, kv_heads
 from ._language_model import LanguageModel
+from ._weights import Source, runs_of
 
 if TYPE_CHECKING:
-    from ._checkpoint import Checkpoint, Tensors
+    from ._checkpoint import Checkpoint
 
 _PREFIX = re.compile(r"^(transformer|model|backbone)\.")
 # Constants that older releases of transformers saved among the weights.
-_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+_BUFFER = re.compile(
+    r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
+)
 _HEAD = "lm_head.weight"
 
 
@@ -30,8 +35,9 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
 
     Args:
         name: A folder in transformers' format, or a model's name on the Hugging Face hub.
-        dtype: "float32", "float16" or "bfloat16". "auto" is float32 on the CPU, where no other
-            works, and the checkpoint's own on a GPU, or float32 if the card lacks bfloat16.
+        dtype: "float32", "float16" or "bfloat16". "auto" is the checkpoint's own on a GPU, or
+            float32 if the card lacks bfloat16. The CPU computes only in float32, but keeps 16-bit
+            weights as they are.
 
     Returns:
         A `GPTModel` or a `MambaModel`.
@@ -58,7 +64,9 @@ def blueprint_of(checkpoint: Checkpoint) -> Blueprint:
     return blueprint
 
 
-def load_model(checkpoint: Checkpoint, dtype: str) -> LanguageModel:
+def load_model(checkpoint: Checkpoint, dtype: str, num_ranks: int = 1) -> LanguageModel:
+    from ._checkpoint import progress_bar
+
     blueprint = blueprint_of(checkpoint)
     dtype = _choose_dtype(dtype, Options(checkpoint.config))
     tensors = checkpoint.tensors()
@@ -69,6 +77,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> LanguageModel:
         params_dtype=dtype,
         fp32_residual_connection=blueprint.config.fp32_residual_connection and dtype != "float32",
         perform_initialization=False,
+        tensor_model_parallel_size=num_ranks,
     )
     model = blueprint.build(
         config,
@@ -77,17 +86,20 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> LanguageModel:
         share_embeddings_and_output_weights=tied,
     )
 
-    plan = [_source_of(name, value, blueprint) for name, value in model.named_parameters()]
+    plan = [
+        _source_of(module, layer, leaf, blueprint)
+        for module, layer in model.named_sublayers()
+        if isinstance(layer, Holder)
+        for leaf in layer.layouts
+    ]
     wanted = {name: shape for source in plan for name, shape in source.shapes.items()}
     _check_inventory(checkpoint.name, wanted, stored, tensors)
-    with tensors.progress_bar() as bar:
-        for parameter, shapes, is_transposed in plan:
-            parts = [tensors.read(stored[name]) for name in shapes]
-            joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
-            value = paddle.to_tensor(joined)
-            value = value.t().contiguous() if is_transposed else value.reshape(parameter.shape)
-            parameter.set_value(value.astype(parameter.dtype))
-            bar.update(joined.size)
+    plan = [dataclasses.replace(s, shapes={stored[n]: s.shapes[n] for n in s.shapes}) for s in plan]
+    for source in plan:
+        source.prepare(tensors)
+    with progress_bar(sum(map(math.prod, wanted.values())) // num_ranks) as bar:
+        for source in plan:
+            source.copy(tensors, bar.update)
     return model
 
 
@@ -95,7 +107,7 @@ def _choose_dtype(dtype: str, options: Options) -> str:
     check_choice("dtype", dtype, ("auto", *DTYPES))
     if paddle.get_device() == "cpu":
         if dtype not in ("auto", "float32"):
-            raise ValueError(f"dtype {dtype} needs a GPU: on the CPU Paddle multiplies in float32")
+            raise ValueError(f"dtype {dtype} needs a GPU: on the CPU models compute in float32")
         return "float32"
     has_bfloat16 = paddle.device.cuda.get_device_capability()[0] >= 8
     if dtype == "bfloat16" and not has_bfloat16:
@@ -107,28 +119,30 @@ def _choose_dtype(dtype: str, options: Options) -> str:
     return saved if saved in DTYPES and (saved != "bfloat16" or has_bfloat16) else "float32"
 
 
-def _merge_tied_head(stored: dict[str, str], tensors: Tensors, blueprint: Blueprint) -> bool:
+def _merge_tied_head(stored: dict[str, str], tensors: TensorFiles, blueprint: Blueprint) -> bool:
     """A tied table may be saved under either name or both. If the two differ, it is not tied."""
     table = f"{blueprint.modules['embedding.word_embeddings']}.weight"
     if _HEAD in stored:
-        head = tensors.read(stored[_HEAD])
-        if table in stored and not np.array_equal(tensors.read(stored[table]), head):
+        if table in stored and not _are_equal(tensors, stored[table], stored[_HEAD]):
             return False
         stored[table] = stored.pop(_HEAD)
     return True
 
 
-class _Source(NamedTuple):
-    parameter: Tensor
-    shapes: dict[str, list[int]]  # of the stored tensors, which are joined along their first axis
-    is_transposed: bool
+def _are_equal(tensors: TensorFiles, first: str, second: str) -> bool:
+    shape = tensors.shapes[first]
+    if len(shape) != 2 or shape != tensors.shapes[second]:
+        return False
+    return all(
+        np.array_equal(*(tensors.read(name, run).astype(np.float32) for name in (first, second)))
+        for run in runs_of(range(shape[0]), shape[1])
+    )
 
 
-def _source_of(name: str, parameter: Tensor, blueprint: Blueprint) -> _Source:
-    shape = list(parameter.shape)
+def _source_of(module: str, holder: Holder, leaf: str, blueprint: Blueprint) -> Source:
+    name, shape = f"{module}.{leaf}", list(holder.layouts[leaf][0])
     if name == "output_layer.weight":
-        return _Source(parameter, {_HEAD: shape}, False)
-    module, _, leaf = name.rpartition(".")
+        return Source(holder, leaf, {_HEAD: shape}, False)
     theirs = blueprint.modules[re.sub(r"\.\d+\.", ".{}.", module)]
     layer = re.findall(r"\.(\d+)\.", module)
     modules = [theirs] if isinstance(theirs, str) else theirs
@@ -144,11 +158,11 @@ def _source_of(name: str, parameter: Tensor, blueprint: Blueprint) -> _Source:
         kv_rows = kv_heads(blueprint.config) * attention_head_dim(blueprint.config)
         rows = [shape[0] - 2 * kv_rows, kv_rows, kv_rows]
     shapes = {name: [count, *shape[1:]] for name, count in zip(names, rows, strict=True)}
-    return _Source(parameter, shapes, is_transposed)
+    return Source(holder, leaf, shapes, is_transposed)
 
 
 def _check_inventory(
-    checkpoint: str, wanted: dict[str, list[int]], stored: dict[str, str], tensors: Tensors
+    checkpoint: str, wanted: dict[str, list[int]], stored: dict[str, str], tensors: TensorFiles
 ) -> None:
     def listed(names: list[str]) -> str:
         return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -11,8 +11,8 @@ import paddle
 from numpy.typing import NDArray
 
 from .._binding import Tensor
-from .._binding.paddle_device import device_of
 from .._checks import check_choice, check_real
+from ..ops.gpu.for_layers import rotary_angles
 
 _SCALING_KEYS = {
     "linear": {"factor"},
@@ -33,13 +33,12 @@ class Rotary:
         self._frequencies = _scaled(frequencies, **scaling) if scaling else frequencies
         self._by_device: dict[str, Tensor] = {}
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, positions: Tensor, device: str) -> tuple[Tensor, Tensor]:
         """Cosines and sines, float32 [T, head_dim / 2]."""
-        device = device_of(positions)
         if device not in self._by_device:
-            self._by_device[device] = paddle.to_tensor(self._frequencies, place=positions.place)
-        angles = positions.astype("float32").unsqueeze_(1) * self._by_device[device]
-        return angles.cos(), angles.sin()
+            self._by_device[device] = paddle.to_tensor(self._frequencies, place=device)
+        cos, sin = rotary_angles(positions, self._by_device[device])
+        return cos, sin
 
 
 def _scaled(

@@ -1,10 +1,11 @@
-"""References for `fastdeploy.ops.gpu._layers`."""
+"""References for `fastdeploy.ops.gpu.for_layers`."""
 
 import math
 
 import numpy as np
 
 from ._types import Array
+from .embedding import embedding_gather
 
 
 def _plus(x: Array, bias: Array | None) -> Array:
@@ -57,3 +58,24 @@ def split_heads(
         turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, None]
         heads[:, :-num_kv_heads] = np.concatenate([turned.real, turned.imag], axis=2)
     return np.split(heads.astype(qkv.dtype), [num_heads, num_heads + num_kv_heads], axis=1)
+
+
+def rotary_angles(positions: Array, frequencies: Array) -> list[Array]:
+    angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
+    return [np.cos(angles), np.sin(angles)]
+
+
+def _table_of(panels: Array, rows: int) -> Array:
+    count, depth, width = panels.shape
+    return panels.transpose(0, 2, 1).reshape(count * width, depth)[:rows]
+
+
+def linear(x: Array, weight: Array, out_features: int, *, transposed: bool = False) -> Array:
+    rows = (
+        _table_of(weight, out_features) if weight.ndim == 3 else weight if transposed else weight.T
+    )
+    return x.reshape(len(x), rows.shape[1]).astype(np.float64) @ rows.T.astype(np.float64)
+
+
+def panel_rows(ids: Array, panels: Array, rows: int, vocab_start: int) -> Array:
+    return embedding_gather(ids.ravel(), _table_of(panels, rows).astype(np.float32), vocab_start)

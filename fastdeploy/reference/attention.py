@@ -17,13 +17,19 @@ def cached_attention(
     past_lens: Array,
     *,
     scale: float | None = None,
+    block_tables: Array | None = None,
 ) -> Array:
     scale = q.shape[2] ** -0.5 if scale is None else scale
     out = np.zeros(q.shape)
     for row, slot, position in packed_tokens(cu_seqlens, slots, past_lens):
-        key_cache[slot, :, position], value_cache[slot, :, position] = k[row], v[row]
+        pages, rows = np.divmod(np.arange(position + 1), key_cache.shape[2])
+        pages = pages + slot if block_tables is None else block_tables[slot, pages]
+        key_cache[pages[-1], :, rows[-1]], value_cache[pages[-1], :, rows[-1]] = k[row], v[row]
         keys, values = (
-            cache[slot, :, : position + 1].astype(np.float64).repeat(q.shape[1] // k.shape[1], 0)
+            cache[pages, :, rows]
+            .swapaxes(0, 1)
+            .astype(np.float64)
+            .repeat(q.shape[1] // k.shape[1], 0)
             for cache in (key_cache, value_cache)
         )
         scores = scale * np.einsum("hd,hld->hl", q[row].astype(np.float64), keys)

@@ -1,22 +1,26 @@
 """The generation benchmark's own logic. Nothing here depends on how long anything takes."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
 
-from benchmarks import generation
+from benchmarks import generation, layers
 from tests.models import oracle
 
-PROMPTS = [[5, 6, 7], [8, 9, 10]]
 
+def test_peers_are_checked_and_timed(llm):
+    def peer(kind):
+        return {kind: partial(generation.transformers_steps, oracle.shared_model(kind))}
 
-def test_a_decode_step_is_timed_only_if_its_tokens_are_right(llm):
-    row = generation.time_decode(llm, oracle.shared_model("llama"), PROMPTS, 2)
-    assert "| batch | step, ms |" in generation.table([row])
-    with pytest.raises(AssertionError, match="greedy tokens differ"):
-        generation.time_decode(llm, oracle.shared_model("gpt2"), PROMPTS, 2)
+    generation.check_tokens(llm, peer("llama"), [5, 6, 7])
+    with pytest.raises(AssertionError, match="differ from those of gpt2"):
+        generation.check_tokens(llm, peer("gpt2"), [5, 6, 7])
+    contenders = {"ours": partial(generation.our_steps, llm), **peer("llama")}
+    rows = generation.time_case(generation.Case(2, 3, 1, 1, 1), contenders, list, 4)
+    assert [row["Tokens a second"] for row in rows] == ["Prefill, 3 tokens", "Decode, B = 2"]
 
 
 def test_the_mixers_agree():
-    with mock.patch.object(generation, "PREFILL_TOKENS", 9):
-        assert generation.time_mixer(next(iter(generation.MIXERS)))["tokens"] == "9"
+    with mock.patch.object(layers, "PREFILL_TOKENS", 9):
+        assert layers.time_mixer(next(iter(layers.MIXERS)))["tokens"] == "9"

@@ -98,7 +98,7 @@ def test_speculation_is_refused_for_mamba(folder_of):
 def test_batching_is_continuous_and_the_head_sees_only_last_rows(llm):
     llm.max_num_seqs = 2
     params = [replace(LONG, max_tokens=count) for count in (5, 2, 2)]
-    with mock.patch.object(llm.model, "_head", wraps=llm.model._head) as head:
+    with mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head:
         order = [item.index for item in llm.stream(["first", "second", "third"], params)]
     assert order == [0, 1, 0, 1, 0, 2, 0, 2, 0]
     assert [call.args[0].shape[0] for call in head.call_args_list] == [2, 2, 2, 2, 1]

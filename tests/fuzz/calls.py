@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy.ops.gpu._layers import ACTIVATIONS
+from fastdeploy.ops.gpu.for_layers import ACTIVATIONS
 from tests.ops.test_sample import pack_mask
 from tests.parity import FLOATS, i32, i64
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from fastdeploy import reference
 from fastdeploy.ops import gpu
-from fastdeploy.ops.gpu import _current, _layers
+from fastdeploy.ops.gpu import _current, for_layers
 from fastdeploy.reference import _current as current_references
 from fastdeploy.reference import _layers as layer_references
 from tests.parity import FLOATS, OpTest
 
-WRAPPERS = vars(_layers) | vars(_current) | vars(gpu)
+WRAPPERS = vars(for_layers) | vars(_current) | vars(gpu)
 REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {

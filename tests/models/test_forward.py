@@ -150,7 +150,7 @@ def test_asking_for_a_gradient_raises():
         ({"position_ids": [[0]]}, ValueError, r"position_ids must have shape \[1, 2\]"),
         ({"attention_mask": [[1, 1]]}, TypeError, "True hides a key"),
         ({"attention_mask": [[True, False]]}, ValueError, r"\[1, 4, 2, 2\], got \[1, 2\]"),
-        ({"labels": [[0, -100]]}, ValueError, "labels must lie in"),
+        ({"labels": [[0, -1]]}, ValueError, "labels must lie in"),
     ],
 )
 def test_bad_inputs(inputs, error, message):

@@ -4,7 +4,7 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
-from fastdeploy.ops.gpu._layers import ACTIVATIONS, activate, add_norm, split_heads
+from fastdeploy.ops.gpu.for_layers import ACTIVATIONS, activate, add_norm, split_heads
 from fastdeploy.reference import _layers
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, on_backends
 

@@ -47,25 +47,6 @@ struct Softmax {
   }
 };
 
-// A head's keys or values. This call's own come from its arguments, so no block waits for the one
-// that appends them.
-template <class T>
-struct History {
-  Matrix<T> cached, fresh;
-  int64_t past;
-
-  __device__ __forceinline__ History(const AnyArray<4>& cache, const AnyArray<3>& given,
-                                     const Span& span, int head)
-      : cached(cache[span.slot][head].as<T>()),
-        fresh{given[span.begin][head].as<T>().data, span.size(), given.sizes[2], given.strides[0],
-              given.strides[2]},
-        past(span.past) {}
-
-  __device__ __forceinline__ Vector<T> operator[](int64_t position) const {
-    return position < past ? cached[position] : fresh[position - past];
-  }
-};
-
 // One block's work. It has room for kHeads query heads.
 template <class T, int kHeads, bool kWhole>
 class Attender {
@@ -76,10 +57,7 @@ class Attender {
 
   __device__ __forceinline__ Attender(const AttentionParams& params, const Span& span, int kv_head,
                                       int team_lanes)
-      : params_(params),
-        team_lanes_(team_lanes),
-        keys_(params.key_cache, params.k, span, kv_head),
-        values_(params.value_cache, params.v, span, kv_head) {}
+      : params_(params), team_lanes_(team_lanes), span_(span), kv_head_(kv_head) {}
 
   // The rest of the room is zeros. It ends with a barrier.
   __device__ __forceinline__ void load_queries(int64_t token, int first_head, int heads) const {
@@ -123,13 +101,32 @@ class Attender {
     return part * team_lanes_ + (threadIdx.x & (team_lanes_ - 1));
   }
 
+  // This head's row in a cache, or in `k` or `v`. Indexing by the dtype's size would cost
+  // registers.
+  template <int kRank>
+  __device__ __forceinline__ Vector<T> typed_row(const AnyArray<kRank>& array, int64_t first,
+                                                 int64_t row = 0) const {
+    const int64_t offset =
+        first * array.strides[0] + kv_head_ * array.strides[1] + row * array.strides[2];
+    return {reinterpret_cast<T*>(array.data) + offset, params_.head_size(),
+            array.strides[kRank - 1]};
+  }
+
   __device__ __forceinline__ void attend_to_keys(int64_t first, int64_t end,
                                                  Softmax<kLaneCols> (&own)[kHeads]) const {
     Quad<T> keys[kKeysInFlight][kQuads], values[kKeysInFlight][kQuads];
 #pragma unroll
     for (int i = 0; i < kKeysInFlight; ++i) {
       const int64_t position = first + i * num_teams();
-      Vector<T> key = keys_[position], value = values_[position];
+      // This call's own come from its arguments, so no block waits for the one that appends them.
+      const bool is_cached = position < span_.past;
+      const Place place = is_cached ? params_.place_of(span_, position) : Place{};
+      const int64_t token = span_.begin + position - span_.past;
+      const auto row_of = [&](const AnyArray<4>& cache, const AnyArray<3>& given) {
+        return is_cached ? typed_row(cache, place.page, place.row) : typed_row(given, token);
+      };
+      Vector<T> key = row_of(params_.key_cache, params_.k),
+                value = row_of(params_.value_cache, params_.v);
       if (position >= end) key.size = value.size = 0;
 #pragma unroll
       for (int part = 0; part < kQuads; ++part) {
@@ -216,7 +213,8 @@ class Attender {
 
   const AttentionParams& params_;
   const int team_lanes_;
-  const History<T> keys_, values_;
+  const Span span_;
+  const int kv_head_;
 };
 
 }  // namespace

@@ -24,9 +24,9 @@ FD_SHARED int count_shares(int64_t keys) {
 
 __device__ __forceinline__ void append(const AttentionParams& params, const Span& span,
                                        int64_t token, int head) {
-  const int64_t position = span.position_of(token);
-  const RowCopy key{params.k[token][head], params.key_cache[span.slot][head][position]};
-  const RowCopy value{params.v[token][head], params.value_cache[span.slot][head][position]};
+  const Place place = params.place_of(span, span.position_of(token));
+  const RowCopy key{params.k[token][head], params.row_at(params.key_cache, place, head)};
+  const RowCopy value{params.v[token][head], params.row_at(params.value_cache, place, head)};
 #pragma unroll 1
   for (int col = threadIdx.x; col < params.head_size(); col += kThreads) {
     key.copy_element(col);

@@ -10,6 +10,11 @@ namespace fd {
 // Where a running softmax starts. It is finite, so that hidden keys weigh e^-inf and not e^NaN.
 inline constexpr float kLowestScore = -__FLT_MAX__;
 
+// A token's place in a cache, whose pages are whole slots, or blocks that a table deals out.
+struct Place {
+  int64_t page, row;
+};
+
 struct AttentionParams {
   static constexpr int kMostHeadSize = 256;
 
@@ -18,6 +23,19 @@ struct AttentionParams {
   Sequences sequences;
   float scale;
   AnyArray<3> out;
+  Matrix<const int32_t> block_tables;  // each slot's pages, if given
+  int block_shift;                     // a block has 2^this rows
+
+  // A page that the cache lacks counts as the nearest that it has.
+  FD_SHARED Place place_of(const Span& span, int64_t position) const {
+    if (block_tables.cols == 0) return {span.slot, position};
+    const int64_t page = block_tables[span.slot][position >> block_shift];
+    return {clamped(page, key_cache.sizes[0] - 1), position & (key_cache.sizes[2] - 1)};
+  }
+
+  FD_SHARED static AnyVector row_at(const AnyArray<4>& cache, Place place, int64_t head) {
+    return cache[place.page][head][place.row];
+  }
 
   FD_SHARED int64_t tokens() const { return q.sizes[0]; }
   FD_SHARED int64_t query_heads() const { return q.sizes[1]; }

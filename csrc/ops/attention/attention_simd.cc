@@ -1,133 +1,77 @@
-// A running softmax over blocks of the cache. Each block is read once for all the queries of a
-// piece that share its head. Blocks start at fixed positions, so chunking changes no result.
+// A running softmax over blocks of 64 keys. A block meets all the queries of a piece that share its
+// head, in two small matrix products. Blocks start at fixed positions, and cpu/tile.h sums each
+// query by itself, so decode, prefill and any cut of a prompt give the same bits.
 #include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "core/row_copy.h"
 #include "cpu/simd_math.h"
 #include "cpu/threads.h"
+#include "cpu/tile.h"
 #include "ops/attention/attention.h"
 
 namespace fd {
 namespace {
 
-constexpr int kBlockKeys = 64, kPieceTokens = 16, kLineBytes = 64;
-// With more, the arithmetic on a block hides its loading, and prefetches only get in the way.
-constexpr int kMostTokensBoundByMemory = 3;
-
-// Rows of float32 that can be read in whole vectors, and in whole runs of kLanes rows.
-//
-// Decode waits on memory, and by itself keeps too few loads in flight. So each read can also ask
-// for a little of the block that comes next, at a pace that spreads it over this one's reads.
-template <bool kPrefetches>
-struct Block {
-  const float* data;
-  int64_t stride;
-  uintptr_t ahead = 0, pace = 0;
-
-  FD_SHARED Floats read(int64_t row, int64_t vector) {
-    if constexpr (kPrefetches) prefetch(ahead += pace);
-    return load_floats(data + row * stride + vector * kLanes);
-  }
-
-  // Rows that are not end to end are left to the hardware.
-  void plan_prefetch(const AnyMatrix& cache, int64_t first, int64_t count, int64_t reads) {
-    if (cache.row_stride != cache.cols) return;
-    pace = lesser<int64_t>(kLineBytes, ceil_div(count * cache.cols * size_of(cache.dtype), reads));
-    ahead = reinterpret_cast<uintptr_t>(cache[first].data) - pace;
-  }
-};
-
-// The query's products with kLanes keys from `first` on.
-FD_SHARED Floats dot_keys(const Floats* query, int64_t vectors, auto& keys, int first) {
-  constexpr int kRows = 4;
-  Floats products[kLanes];
-#pragma GCC unroll 4
-  for (int key = 0; key < kLanes; key += kRows) {
-    Floats sums[kRows] = {};
-    for (int64_t i = 0; i < vectors; ++i) {
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        sums[row] = multiply_add(query[i], keys.read(first + key + row, i), sums[row]);
-      }
-    }
-    std::copy_n(sums, kRows, products + key);
-  }
-  return sum_each(products);
-}
-
-// sum = sum * keep + weights @ values, for vectors from `first` on, kWidth at a time while they
-// last.
-template <int kWidth>
-FD_SHARED void mix_values(Floats* sum, int64_t first, int64_t vectors, float keep,
-                          const float* weights, int count, auto& values) {
-  for (; first + kWidth <= vectors; first += kWidth) {
-    Floats held[kWidth];
-    for (int i = 0; i < kWidth; ++i) held[i] = sum[first + i] * keep;
-    for (int key = 0; key < count; ++key) {
-#pragma GCC unroll 8
-      for (int i = 0; i < kWidth; ++i) {
-        held[i] = multiply_add(splat(weights[key]), values.read(key, first + i), held[i]);
-      }
-    }
-    std::copy_n(held, kWidth, sum + first);
-  }
-  if constexpr (kWidth > 1)
-    mix_values<kWidth / 2>(sum, first, vectors, keep, weights, count, values);
-}
-
-// One query's softmax so far. Weights are relative to `peak`, the greatest score yet.
-struct Softmax {
-  Floats *query, *sum;
-  float peak, total;
-
-  // Takes in a block's first `count` keys. What follows them may be anything, NaN too.
-  FD_SHARED void add(auto& keys, auto& values, int count, int64_t vectors, float scale) {
-    Floats scores[kBlockKeys / kLanes], peaks = splat(peak);
-    for (int key = 0; key < count; key += kLanes) {
-      const Floats products = dot_keys(query, vectors, keys, key) * scale;
-      scores[key / kLanes] = lane_index() < count - key ? products : -kInfinity;
-      peaks = max_lanes(scores[key / kLanes], peaks);
-    }
-    const float old_peak = std::exchange(peak, max_of(peaks));
-    const float keep = exp_lanes(splat(old_peak - peak))[0];
-
-    float weights[kBlockKeys];
-    Floats totals{};
-    for (int key = 0; key < count; key += kLanes) {
-      const Floats weight = exp_lanes(scores[key / kLanes] - peak);
-      store_floats(weights + key, weight);
-      totals += weight;
-    }
-    total = total * keep + sum_of(totals);
-    mix_values<8>(sum, 0, vectors, keep, weights, count, values);
-  }
-};
+constexpr int kBlockKeys = 64, kBlockVectors = kBlockKeys / kLanes, kLineBytes = 64;
+// Enough queries to hide the cost of transposing a block's keys.
+constexpr int kQueriesInPiece = 96;
+constexpr int kQueryStride = AttentionParams::kMostHeadSize + 16;
 
 // The queries of one piece that share a key head.
 struct Job {
   const Pieces::Piece& piece;
   int64_t kv_head;
 
-  int64_t tokens() const { return piece.end - piece.begin; }
-  int64_t length() const { return piece.span.position_of(piece.end); }
-  AnyMatrix rows_in(const AnyArray<4>& cache) const { return cache[piece.span.slot][kv_head]; }
+  int64_t length() const { return piece.span.is_live() ? piece.span.position_of(piece.end) : 0; }
+};
+
+// Where a block's keys or values lie.
+struct BlockRows {
+  const char* rows[kBlockKeys];
+  int count = 0;
+
+  void find(const AttentionParams& params, const AnyArray<4>& cache, const Job& job,
+            int64_t first) {
+    count = lesser<int64_t>(kBlockKeys, job.length() - first);
+    const int64_t step = cache.strides[2] * size_of(cache.dtype);
+    for (int i = 0; i < count;) {
+      const Place place = params.place_of(job.piece.span, first + i);
+      const char* row = params.row_at(cache, place, job.kv_head).data;
+      const int end = lesser<int64_t>(count, i + cache.sizes[2] - place.row);
+      for (; i < end; ++i, row += step) rows[i] = row;
+    }
+  }
+};
+
+// Decode waits on memory, and by itself keeps too few loads in flight. So the next block is asked
+// for a row at a time, all through the work on this one.
+struct Lookahead {
+  const char* const* next[2];
+  int count = 0, done = 0, row_bytes = 0;
+
+  FD_SHARED void fetch_a_row() {
+    if (done == 2 * count) return;
+    const auto row =
+        reinterpret_cast<uintptr_t>(done < count ? next[0][done] : next[1][done - count]);
+    for (int at = 0; at < row_bytes; at += kLineBytes) prefetch(row + at);
+    ++done;
+  }
 };
 
 class Attender {
  public:
-  explicit Attender(const AttentionParams& params)
+  Attender(const AttentionParams& params, int64_t piece_tokens)
       : params_(params),
-        vectors_(vectors_for(params.head_size())),
+        size_(params.head_size()),
+        vectors_(vectors_for(size_)),
         heads_(params.heads_per_kv()),
-        softmaxes_(lesser<int64_t>(kPieceTokens, params.tokens()) * heads_),
-        queries_(scratch_vectors(softmaxes_.size() * vectors_)),
+        softmaxes_(lesser(piece_tokens, params.tokens()) * heads_),
+        queries_(std::make_unique_for_overwrite<float[]>(softmaxes_.size() * kQueryStride)),
         sums_(scratch_vectors(softmaxes_.size() * vectors_)),
-        keys_(scratch_vectors(kBlockKeys * vectors_)),
-        values_(scratch_vectors(kBlockKeys * vectors_)) {}
+        keys_(scratch_vectors(vectors_ * kLanes * kBlockVectors)),
+        copies_(scratch_vectors(kBlockKeys * vectors_)) {}
 
-  template <bool kPrefetches>
   void attend(const Job& job, const Job& next_job) {
     const Pieces::Piece& piece = job.piece;
     const auto for_each_query = [&](auto body) {
@@ -135,65 +79,191 @@ class Attender {
         for (int64_t head = 0; head < heads_; ++head) body(i++, token, job.kv_head * heads_ + head);
       }
     };
-    const Span& span = piece.span;
-    if (!span.is_live()) {
+    if (!piece.span.is_live()) {
       for_each_query(
           [&](int64_t, int64_t token, int64_t head) { zero_row(params_.out[token][head]); });
       return;
     }
-
     for_each_query([&](int64_t i, int64_t token, int64_t head) {
-      softmaxes_[i] = {&queries_[i * vectors_], &sums_[i * vectors_], kLowestScore, 0};
-      read_row(params_.q[token][head], softmaxes_[i].query);
-      std::fill_n(softmaxes_[i].sum, vectors_, Floats{});
-    });
-    for (int64_t first = 0; first < job.length(); first += kBlockKeys) {
-      const int64_t count = lesser<int64_t>(kBlockKeys, job.length() - first);
-      auto keys = block_of<kPrefetches>(job.rows_in(params_.key_cache), first, count, keys_.get());
-      auto values =
-          block_of<kPrefetches>(job.rows_in(params_.value_cache), first, count, values_.get());
-
-      const bool is_last = first + count == job.length();
-      const Job& upcoming = is_last ? next_job : job;
-      if (kPrefetches && upcoming.piece.span.is_live()) {
-        const int64_t from = is_last ? 0 : first + count;
-        const int64_t rows = lesser<int64_t>(kBlockKeys, upcoming.length() - from);
-        const int64_t reads = job.tokens() * heads_ * count * vectors_;
-        keys.plan_prefetch(upcoming.rows_in(params_.key_cache), from, rows, reads);
-        values.plan_prefetch(upcoming.rows_in(params_.value_cache), from, rows, reads);
+      softmaxes_[i] = {piece.span.position_of(token) + 1};
+      const AnyVector query = params_.q[token][head];
+      for (int at = 0; at < size_; at += kLanes) {
+        store_lanes(&queries_[i * kQueryStride + at], load_floats(query, at));
       }
-      for_each_query([&](int64_t i, int64_t token, int64_t) {
-        const int64_t visible = lesser(count, span.position_of(token) + 1 - first);
-        if (visible > 0) softmaxes_[i].add(keys, values, visible, vectors_, params_.scale);
-      });
+      std::fill_n(&sums_[i * vectors_], vectors_, Floats{});
+    });
+
+    const RowTiles tiles((piece.end - piece.begin) * heads_);
+    BlockRows keys[2], values[2];
+    keys[0].find(params_, params_.key_cache, job, 0);
+    values[0].find(params_, params_.value_cache, job, 0);
+    for (int64_t first = 0, now = 0; first < job.length(); first += kBlockKeys, now ^= 1) {
+      const bool is_last = first + kBlockKeys >= job.length();
+      const Job& upcoming = is_last ? next_job : job;
+      keys[!now].find(params_, params_.key_cache, upcoming, is_last ? 0 : first + kBlockKeys);
+      values[!now].find(params_, params_.value_cache, upcoming, is_last ? 0 : first + kBlockKeys);
+      ahead_ = {{keys[!now].rows, values[!now].rows},
+                keys[!now].count,
+                0,
+                size_ * size_of(params_.q.dtype)};
+
+      transpose_keys(as_floats(keys[now], params_.key_cache));
+      const BlockRows& floats = as_floats(values[now], params_.value_cache);
+      tiles.for_each([&]<int kRows>(int row) { add_block<kRows>(row, first, floats); });
     }
+
     for_each_query([&](int64_t i, int64_t token, int64_t head) {
-      const Softmax& softmax = softmaxes_[i];
-      for (int64_t part = 0; part < vectors_; ++part) softmax.sum[part] /= softmax.total;
-      write_row(params_.out[token][head], softmax.sum);
+      Floats* const sum = &sums_[i * vectors_];
+      const float total = sum_of(softmaxes_[i].totals);
+      for (int64_t part = 0; part < vectors_; ++part) sum[part] /= total;
+      write_row(params_.out[token][head], sum);
     });
   }
 
  private:
-  // The cache's own rows where they will do, and otherwise a padded copy.
-  template <bool kPrefetches>
-  Block<kPrefetches> block_of(const AnyMatrix& cache, int64_t first, int64_t count,
-                              Floats* copy) const {
-    const int64_t padded = vectors_for(count) * kLanes;
-    if (cache.dtype == DType::kFloat32 && cache.col_stride == 1 && cache.cols % kLanes == 0 &&
-        first + padded <= cache.rows) {
-      return {cache.as<float>()[first].data, cache.row_stride};
+  // One query's softmax so far. Weights are relative to `peak`, the greatest score yet.
+  struct Softmax {
+    int64_t length;  // the keys that it sees
+    float peak = kLowestScore;
+    Floats totals{};
+  };
+
+  using Weights = Floats[kBlockVectors];
+
+  // The cache's own rows if they are whole vectors of float32, and otherwise padded copies.
+  const BlockRows& as_floats(BlockRows& block, const AnyArray<4>& cache) {
+    if (cache.dtype == DType::kFloat32 && cache.strides[3] == 1 && size_ % kLanes == 0)
+      return block;
+    for (int i = 0; i < block.count; ++i) {
+      Floats* const copy = &copies_[i * vectors_];
+      read_row({const_cast<char*>(block.rows[i]), cache.dtype, size_, cache.strides[3]}, copy);
+      block.rows[i] = reinterpret_cast<const char*>(copy);
     }
-    for (int64_t row = 0; row < count; ++row) read_row(cache[first + row], copy + row * vectors_);
-    std::fill(copy + count * vectors_, copy + padded * vectors_, Floats{});
-    return {reinterpret_cast<const float*>(copy), vectors_ * kLanes};
+    return block;
+  }
+
+  // Gives each key a lane. The last key fills what is left of its vector.
+  void transpose_keys(const BlockRows& block) {
+    Lookahead ahead = ahead_;
+    for (int first = 0; first < block.count; first += kLanes) {
+      const char* rows[kLanes];
+      for (int i = 0; i < kLanes; ++i) rows[i] = block.rows[lesser(first + i, block.count - 1)];
+      for (int64_t part = 0; part < vectors_; ++part) {
+        Floats square[kLanes];
+        FD_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = load_lanes<Floats>(rows[i] + part * sizeof(Floats));
+        transpose(square);
+        Floats* const to = &keys_[part * kLanes * kBlockVectors + first / kLanes];
+        FD_UNROLL
+        for (int i = 0; i < kLanes; ++i) to[i * kBlockVectors] = square[i];
+        ahead.fetch_a_row();
+      }
+    }
+    for (int i = 0; block.count < kBlockKeys && i < size_; ++i) {
+      std::fill(&keys_[i * kBlockVectors + vectors_for(block.count)],
+                &keys_[(i + 1) * kBlockVectors], Floats{});
+    }
+    ahead_ = ahead;
+  }
+
+  void fetch_rows(int count) {
+    for (int i = 0; i < count; ++i) ahead_.fetch_a_row();
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] void add_block(int first_row, int64_t first_key, const BlockRows& values) {
+    int visible[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      visible[row] = clamped(softmaxes_[first_row + row].length - first_key, kBlockKeys);
+    }
+    if (visible[kRows - 1] == 0) return;
+    Weights weights[kRows];
+    constexpr int kVectors = tile_vectors(kRows, lesser(kBlockVectors, 4));
+    for (int first = 0; first * kLanes < visible[kRows - 1]; first += kVectors) {
+      Floats tile[kRows][kVectors] = {};
+      accumulate<kQueryStride>(
+          tile, &queries_[first_row * kQueryStride], 0, size_, [&](int64_t i, auto& vectors) {
+            for_each_place<1, kVectors>(
+                [&](int, int j) { vectors[j] = keys_[i * kBlockVectors + first + j]; });
+          });
+      for_each_place<kRows, kVectors>(
+          [&](int row, int i) { weights[row][first + i] = tile[row][i] * params_.scale; });
+      fetch_rows(8);
+    }
+    float keep[kRows];
+    weigh(&softmaxes_[first_row], weights, visible, keep);
+
+    // A hidden key's value may be anything, NaN too, so a row stops at its own last key.
+    Floats* const sums = &sums_[first_row * vectors_];
+    mix<kRows, tile_vectors(kRows, 8)>(sums, weights, keep, values, 0, visible[0]);
+    for (int row = 1; row < kRows; ++row) {
+      constexpr float kAll = 1;
+      if (visible[row] == visible[0]) continue;
+      mix<1, 8>(sums + row * vectors_, weights + row, &kAll, values, visible[0], visible[row]);
+    }
+  }
+
+  // Turns scores into weights, and says what part of each row's earlier sums to keep.
+  template <int kRows>
+  FD_SHARED static void weigh(Softmax* softmaxes, Weights (&scores)[kRows], const int* visible,
+                              float* keep) {
+    static_assert(kRows <= kLanes);
+    float drops[kLanes] = {};
+    for (int row = 0; row < kRows; ++row) {
+      Floats peaks = splat(softmaxes[row].peak);
+      for (int key = 0; key < visible[row]; key += kLanes) {
+        Floats& some = scores[row][key / kLanes];
+        if (key + kLanes > visible[row])
+          some = lane_index() < visible[row] - key ? some : -kInfinity;
+        peaks = max_lanes(some, peaks);
+      }
+      const float peak = max_of(peaks);
+      drops[row] = std::exchange(softmaxes[row].peak, peak) - peak;
+    }
+    const Floats kept = exp_lanes(load_floats(drops));
+    for (int row = 0; row < kRows; ++row) {
+      const float peak = softmaxes[row].peak;
+      Floats totals{};
+      for (int i = 0; i * kLanes < visible[row]; ++i)
+        totals += scores[row][i] = exp_lanes(scores[row][i] - peak);
+      keep[row] = kept[row];
+      softmaxes[row].totals = softmaxes[row].totals * keep[row] + totals;
+    }
+  }
+
+  // sums = sums * keep + weights @ values, for keys [begin, end), kVectors at a time while they
+  // last.
+  template <int kRows, int kVectors>
+  FD_SHARED void mix(Floats* sums, const Weights* weights, const float* keep,
+                     const BlockRows& values, int begin, int end, int64_t first = 0) {
+    for (; first + kVectors <= vectors_; first += kVectors) {
+      Floats tile[kRows][kVectors];
+      for_each_place<kRows, kVectors>(
+          [&](int row, int i) { tile[row][i] = sums[row * vectors_ + first + i] * keep[row]; });
+      accumulate<kBlockKeys>(tile, reinterpret_cast<const float*>(weights), begin, end,
+                             [&](int64_t key, auto& vectors) {
+                               const char* const row = values.rows[key] + first * sizeof(Floats);
+                               for_each_place<1, kVectors>([&](int, int i) {
+                                 vectors[i] = load_lanes<Floats>(row + i * sizeof(Floats));
+                               });
+                             });
+      for_each_place<kRows, kVectors>(
+          [&](int row, int i) { sums[row * vectors_ + first + i] = tile[row][i]; });
+      fetch_rows(4 * kVectors);
+    }
+    if constexpr (kVectors > 1)
+      mix<kRows, kVectors / 2>(sums, weights, keep, values, begin, end, first);
   }
 
   const AttentionParams& params_;
+  const int size_;         // of a head
   const int64_t vectors_;  // in a head
   const int64_t heads_;    // that share a key head
   std::vector<Softmax> softmaxes_;
-  const std::unique_ptr<Floats[]> queries_, sums_, keys_, values_;
+  const std::unique_ptr<float[]> queries_;
+  const std::unique_ptr<Floats[]> sums_, keys_, copies_;
+  Lookahead ahead_;
 };
 
 void copy_row(const AnyVector& from, const AnyVector& to) {
@@ -224,16 +294,18 @@ void run_simd<kIsa>(const AttentionParams& params) {
   parallel_for(params.tokens(), 2 * kv_heads * pair_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
       const Span span = params.sequences.span_of(token);
-      for (int64_t head = 0; head < kv_heads && span.is_live(); ++head) {
-        const int64_t position = span.position_of(token);
-        copy_row(params.k[token][head], params.key_cache[span.slot][head][position]);
-        copy_row(params.v[token][head], params.value_cache[span.slot][head][position]);
+      if (!span.is_live()) continue;
+      const Place place = params.place_of(span, span.position_of(token));
+      for (int64_t head = 0; head < kv_heads; ++head) {
+        copy_row(params.k[token][head], params.row_at(params.key_cache, place, head));
+        copy_row(params.v[token][head], params.row_at(params.value_cache, place, head));
       }
     }
   });
 
   // Leaving out the empty pieces lets threads share even a single token's heads evenly.
-  const Pieces all_pieces{params.sequences, kPieceTokens};
+  const int64_t piece_tokens = ceil_div<int64_t>(kQueriesInPiece, params.heads_per_kv());
+  const Pieces all_pieces{params.sequences, piece_tokens};
   std::vector<Pieces::Piece> pieces;
   for (int64_t i = 0; i < all_pieces.size(); ++i) {
     if (const auto piece = all_pieces[i]; !piece.is_empty()) pieces.push_back(piece);
@@ -241,16 +313,9 @@ void run_simd<kIsa>(const AttentionParams& params) {
   const int64_t count = pieces.size();
   const int64_t bytes = count_pairs(params.sequences) / count * params.heads_per_kv() * pair_bytes;
   parallel_for(kv_heads * count, bytes, [&](int64_t begin, int64_t end) {
-    Attender attender(params);
+    Attender attender(params, piece_tokens);
     const auto job = [&](int64_t i) { return Job{pieces[i % count], i / count}; };
-    for (int64_t i = begin; i < end; ++i) {
-      const Job current = job(i), next = job(lesser(i + 1, end - 1));
-      if (current.tokens() <= kMostTokensBoundByMemory) {
-        attender.attend<true>(current, next);
-      } else {
-        attender.attend<false>(current, next);
-      }
-    }
+    for (int64_t i = begin; i < end; ++i) attender.attend(job(i), job(lesser(i + 1, end - 1)));
   });
 }
 

@@ -7,7 +7,7 @@
 
 namespace fd {
 
-// In the order of ACTIVATIONS in fastdeploy/ops/gpu/_layers.py.
+// In the order of ACTIVATIONS in fastdeploy/ops/gpu/for_layers.py.
 enum class Activation { kGelu, kGeluTanh, kSilu, kRelu, kSquaredRelu, kCount };
 
 struct ActivateParams {

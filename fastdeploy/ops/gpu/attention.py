@@ -16,12 +16,13 @@ def cached_attention(
     past_lens: Tensor,
     *,
     scale: float | None = None,
+    block_tables: Tensor | None = None,
 ) -> Tensor:
     """Appends keys and values to each sequence's cache, then runs causal attention over it.
 
     Prefill, chunked prefill and decode are the same call, and on one device give the same bits.
-    The kernels are plain ones, made for decode: they use no tensor cores, and on a long prompt do
-    not rival FlashAttention. The five float tensors share one dtype, float32, float16 or bfloat16,
+    The CUDA kernel is made for decode: it uses no tensor cores, and on a long prompt does not
+    rival FlashAttention. The five float tensors share one dtype, float32, float16 or bfloat16,
     and may have any strides.
 
     A sequence that would outgrow its cache, offsets that decrease or pass T, a slot past S and two
@@ -38,6 +39,10 @@ def cached_attention(
         slots: [B], each sequence's slot. A negative one gives zeros and touches no cache.
         past_lens: [B], the tokens already in each sequence's slot. What lies past them is ignored.
         scale: Multiplies the scores. The default is 1 / sqrt(D).
+        block_tables: int32 [S, N], for a paged cache. The caches are then [blocks, Hkv, L, D] with
+            L a power of two, and a slot's position p lies in the block at [slot, p // L]. Slots may
+            share the blocks that this call does not write. Unchecked, an entry that is no block
+            counts as the nearest that is.
 
     Returns:
         [T, Hq, D] in the dtype of `q`.
@@ -53,4 +58,7 @@ def cached_attention(
         [2.0, 3.0]
     """
     tensors = q, k, v, key_cache, value_cache, cu_seqlens, slots, past_lens
-    return call("cached_attention", *tensors, 1.0 if scale is None else scale, scale is None)[0]
+    values = *tensors, 1.0 if scale is None else scale, scale is None
+    if block_tables is None:
+        return call("cached_attention", *values)[0]
+    return call("paged_attention", *values, block_tables)[0]

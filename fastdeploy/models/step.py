@@ -8,11 +8,11 @@ from typing import TypeAlias
 from .._binding import Tensor
 
 # By layer number: attention's keys and values, or a mixer's convolution and scan states. The first
-# dimension of each is the slot.
+# dimension of each is the slot, or for paged keys and values the block.
 Caches: TypeAlias = dict[int, tuple[Tensor, Tensor]]
 
 
-@dataclass(slots=True)
+@dataclass
 class Step:
     """T tokens of B sequences, end to end. Prefill and decode differ only in these lengths."""
 
@@ -21,6 +21,7 @@ class Step:
     slots: Tensor  # int32 [B], each sequence's place in the caches
     past_lens: Tensor  # int32 [B], the tokens that its slot holds; 0 starts it afresh
     caches: Caches
+    block_tables: Tensor | None = None  # int32 [slots, N], if keys and values are paged
     # For sequences of one length s: bool [B, 1 or heads, s, keys], True where a key is hidden,
     # later keys included. None is plain causal attention.
     hidden_keys: Tensor | None = None

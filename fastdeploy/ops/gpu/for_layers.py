@@ -1,6 +1,6 @@
-"""Private ops for what lies between a layer's matrix products. Each adds the last product's bias.
+"""The ops that the models' layers are made of. They are not public.
 
-Made of Paddle's own ops, these steps would add a third to a small model's decode step.
+Those that follow a matrix product add its bias as they read it.
 """
 
 from __future__ import annotations
@@ -49,3 +49,22 @@ def split_heads(
     token t turn by the angle at [t, i].
     """
     return call("split_heads", qkv, bias, cos, sin, num_heads, num_kv_heads)
+
+
+def rotary_angles(positions: Tensor, frequencies: Tensor) -> list[Tensor]:
+    """The cosines and sines, float32 [T, F], of each position times each frequency."""
+    return call("rotary_angles", positions, frequencies)
+
+
+def linear(x: Tensor, weight: Tensor, out_features: int, *, transposed: bool = False) -> Tensor:
+    """`x @ weight` in float32, on the CPU. A row's result does not depend on the other rows.
+
+    `x` is float32 [T, K], or contiguous [T, H, K / H]. `weight` has any float dtype. It is [K, N],
+    or [N, K] if `transposed`, or best of all panels, [ceil(N / 32), K, 32].
+    """
+    return call("linear", x, weight, out_features, transposed)[0]
+
+
+def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tensor:
+    """`embedding_gather` in a table of `rows` that is stored as `linear`'s panels, in float32."""
+    return call("panel_rows", ids, panels, rows, vocab_start)[0]

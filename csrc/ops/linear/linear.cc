@@ -1,0 +1,75 @@
+#include "ops/linear/linear.h"
+
+#include "core/call.h"
+
+namespace fd {
+namespace {
+
+AnyArray<3> read_panels(const Arg& arg, Extent depth, int64_t outputs) {
+  const auto panels = arg.any_array(kFloats, ceil_div(outputs, kPanelWidth), depth, kPanelWidth);
+  if (!arg.is_contiguous()) arg.reject("must be contiguous, as panels");
+  return panels;
+}
+
+// Heads, [T, H, D], count as rows of H * D.
+AnyMatrix read_rows(Arg x) {
+  if (x.rank == 3) {
+    if (!x.is_contiguous()) x.reject("must be contiguous if it has three dimensions");
+    x.rank = 2, x.sizes[1] *= x.sizes[2];
+    x.set_contiguous_strides();
+  }
+  return x.any_matrix(DType::kFloat32);
+}
+
+OutputSpecs infer(Args args) {
+  return {{DType::kFloat32, {args[0].size(0), args.named("out_features").integer}}};
+}
+
+void run(Call& call) {
+  const auto& [x, weight, out_features, transposed] = call.args.first_of<4>();
+  LinearParams params{.x = read_rows(x)};
+  const int64_t depth = params.x.cols, width = out_features.integer_in({0, INT32_MAX});
+  if (weight.rank == 3) {
+    params.panels = read_panels(weight, depth, width);
+  } else if (transposed.integer) {
+    const AnyMatrix rows = weight.any_matrix(kFloats, width, depth);
+    params.matrix = {rows.data, rows.dtype, depth, width, rows.col_stride, rows.row_stride};
+  } else {
+    params.matrix = weight.any_matrix(kFloats, depth, width);
+  }
+  call.expect_cpu();
+  params.out = call.output().any_matrix(DType::kFloat32);
+  if (params.x.rows > 0) call.launch_on_cpu(params);
+}
+
+const RegisterOp op({.name = "linear",
+                     .parameters = {tensor("x"), tensor("weight"), integer("out_features"),
+                                    flag("transposed")},
+                     .outputs = {"out"},
+                     .infer = infer,
+                     .run = run});
+
+OutputSpecs infer_rows(Args args) {
+  return {{DType::kFloat32, {args[0].size(0), args[1].size(1)}}};
+}
+
+void run_rows(Call& call) {
+  const auto& [ids, panels, rows, vocab_start] = call.args.first_of<4>();
+  PanelRowsParams params{.ids = ids.any_vector(kIntegers),
+                         .vocab_start = vocab_start.integer_in(at_least(0)),
+                         .rows = rows.integer_in({0, INT32_MAX})};
+  params.panels = read_panels(panels, kAnySize, params.rows);
+  call.expect_cpu();
+  params.out = call.output().matrix<float>();
+  call.launch_on_cpu(params);
+}
+
+const RegisterOp rows_op({.name = "panel_rows",
+                          .parameters = {tensor("ids"), tensor("panels"), integer("rows"),
+                                         integer("vocab_start")},
+                          .outputs = {"out"},
+                          .infer = infer_rows,
+                          .run = run_rows});
+
+}  // namespace
+}  // namespace fd

@@ -1,0 +1,50 @@
+"""The ranks that one model is split over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import paddle
+
+from .._binding import Tensor
+from . import _collectives as collectives
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank of the launch, or by default this process alone."""
+
+    size: int = 1
+    rank: int = 0
+
+    @classmethod
+    def of_launch(cls, size: int) -> Ranks:
+        if size == 1:
+            return cls()
+        if (launched := paddle.distributed.get_world_size()) != size:
+            raise ValueError(
+                f"a model on {size} ranks needs as many processes, but there are {launched}. "
+                f"Run: python -m paddle.distributed.launch --nproc_per_node={size} SCRIPT"
+            )
+        if not paddle.distributed.is_initialized():
+            paddle.distributed.init_parallel_env()
+        return cls(size, collectives.rank())
+
+    def share_of(self, count: int, unit: int = 1, start: int = 0) -> range:
+        """This rank's even part of `count` items, each `unit` wide, that begin at `start`.
+
+        Where ranks outnumber the items, several hold the same one.
+        """
+        first = count * self.rank // self.size
+        end = max(count * (self.rank + 1) // self.size, first + 1)
+        return range(start + first * unit, start + end * unit)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return collectives.all_reduce(tensor) if self.size > 1 else tensor
+
+    def join_columns(self, tensor: Tensor, count: int) -> Tensor:
+        """[R, count], from each rank's `share_of(count)` columns."""
+        if self.size == 1:
+            return tensor
+        widths = [len(Ranks(self.size, rank).share_of(count)) for rank in range(self.size)]
+        return collectives.all_gather_rows(tensor.t(), widths).t().contiguous()

@@ -1,0 +1,96 @@
+"""The two layers that hold a model's matrices. Each may hold only one rank's share.
+
+On the CPU their products are ours, which give a row the same bits in any batch. A GPU, a gradient
+and a traced program get Paddle's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import paddle
+
+from .._binding import Tensor
+from ..distributed.ranks import Ranks
+from ..ops.gpu import embedding_gather
+from ..ops.gpu.for_layers import linear, panel_rows
+from .holder import Holder, Share
+
+# A matrix product, and its bias if it has one. The op that reads the product adds the bias.
+Projection: TypeAlias = tuple[Tensor, Tensor | None]
+
+
+class _Matrix(Holder):
+    def _multiply(self, x: Tensor, transposed: bool) -> Tensor:
+        weight, panels = self.peek("weight"), self.panels
+        if not _is_inference(x, weight) or not (panels or _is_cpu_float(weight)):
+            return paddle.matmul(x.flatten(1), self.weight, transpose_y=transposed)
+        if panels:
+            return linear(x, panels.tensor, panels.outputs)
+        return linear(x, weight, weight.shape[not transposed], transposed=transposed)
+
+
+def _is_inference(*tensors: Tensor) -> bool:
+    is_frozen = all(tensor.stop_gradient for tensor in tensors)
+    return paddle.in_dynamic_mode() and (is_frozen or not paddle.is_grad_enabled())
+
+
+def _is_cpu_float(weight: Tensor) -> bool:
+    return weight.place.is_cpu_place() and weight.dtype == paddle.float32
+
+
+class Linear(_Matrix):
+    """The weight is [in, out], as in `paddle.nn.Linear`. It takes [T, in], or heads [T, H, D].
+
+    Args:
+        columns: The outputs that this rank computes, if not all.
+        rows_over: The ranks that share the inputs evenly, and whose products are summed.
+    """
+
+    def __init__(
+        self,
+        shape: list[int],
+        dtype: str,
+        initializer: Any,
+        *,
+        has_bias: bool,
+        columns: Sequence[range] | None = None,
+        rows_over: Ranks | None = None,
+    ) -> None:
+        super().__init__()
+        self.rows_over = rows_over
+        share = Share(1, columns) if columns else None
+        if rows_over:
+            share = Share(0, [rows_over.share_of(shape[0])])
+        self.add_matrix(shape, 1, dtype, initializer, share)
+        if has_bias:
+            self.add_weight("bias", shape[1:], dtype, share=Share(0, columns) if columns else None)
+        else:
+            self.bias = None
+
+    def forward(self, x: Tensor) -> Projection:
+        product = self._multiply(x, transposed=False)
+        return self.rows_over.sum(product) if self.rows_over else product, self.peek("bias")
+
+
+class Table(_Matrix):
+    """A row for each token or position. Ranks share the rows evenly."""
+
+    def __init__(self, shape: list[int], dtype: str, initializer: Any, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks, self.rows = ranks, ranks.share_of(shape[0])
+        self.add_matrix(shape, 0, dtype, initializer, Share(0, [self.rows]))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        weight, panels = self.peek("weight"), self.panels
+        if panels and _is_inference(weight) and ids.ndim == 1:
+            rows = panel_rows(ids, panels.tensor, panels.outputs, self.rows.start)
+        else:
+            is_plain = not panels and paddle.in_dynamic_mode()
+            rows = embedding_gather(ids, weight if is_plain else self.weight, self.rows.start)
+        return self.ranks.sum(rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """As a head: each of this rank's rows times each row of `hidden`."""
+        return self._multiply(hidden, transposed=True)
