@@ -8,8 +8,8 @@ from types import TracebackType
 from typing import Any
 
 import numpy as np
-import paddle
 
+from .._binding.paddle_device import wrap
 from . import _collectives as collectives
 
 # Errors that keep their kind on the other ranks. Any other arrives as a RuntimeError.
@@ -29,8 +29,9 @@ class Agreement:
         counts = [count for count, in agreement.shared]
     """
 
-    def __init__(self, name: str, group: collectives.Group = None) -> None:
+    def __init__(self, name: str, group: collectives.Group = None, *, alone: bool = False) -> None:
         collectives.rank(group)  # an outsider can tell no one, so it raises alone
+        self._is_alone = alone or collectives.size(group) == 1
         self._name = name
         self._group = group
         self._settings = {"the call": name}
@@ -52,7 +53,7 @@ class Agreement:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if collectives.size(self._group) == 1:
+        if self._is_alone:
             self.shared = [self._values]
             return
         if error is not None and not isinstance(error, Exception):
@@ -72,7 +73,7 @@ class Agreement:
         self.shared = [tuple(row[2 : 2 + len(self._values)]) for row in headers.tolist()]
 
     def _tensor(self, array: np.ndarray[Any, Any]) -> Any:
-        return paddle.to_tensor(array, place=collectives.place(self._group))
+        return wrap(array.copy())._copy_to(collectives.place(self._group), True)
 
     def _gather_reports(self, report: bytes, lengths: list[int]) -> list[dict[str, Any]]:
         padded = np.frombuffer(report.ljust(max(lengths)), np.uint8)

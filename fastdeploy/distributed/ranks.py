@@ -8,6 +8,7 @@ import paddle
 
 from .._binding import Tensor
 from . import _collectives as collectives
+from ._agreement import Agreement
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Ranks:
         first = count * self.rank // self.size
         end = max(count * (self.rank + 1) // self.size, first + 1)
         return range(start + first * unit, start + end * unit)
+
+    def agreement(self, name: str) -> Agreement:
+        return Agreement(name, alone=self.size == 1)
 
     def sum(self, tensor: Tensor) -> Tensor:
         return collectives.all_reduce(tensor) if self.size > 1 else tensor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._binding.paddle_device import on_device
 from .._checks import check_int
-from ..models._pretrained import blueprint_of, load_model
+from ..models.pretrained import blueprint_of, load_model
 from ._outputs import RequestOutput, StreamOutput
 from ._prompts import Params, PromptReader, Prompts
 from ._request import Request

@@ -5,7 +5,7 @@ from ._config import TransformerConfig
 from ._gpt import GPTModel
 from ._inference_params import InferenceParams
 from ._mamba import MambaModel, mamba_stack_spec
-from ._pretrained import load_pretrained
+from .pretrained import load_pretrained
 
 __all__ = [
     "GPTModel",

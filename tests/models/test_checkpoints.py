@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
-from fastdeploy.models._pretrained import _choose_dtype
+from fastdeploy.models.pretrained import _choose_dtype
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -199,7 +199,7 @@ def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
     """They cannot run on the CPU, but they can be loaded, saved and read back."""
     theirs = oracle.random_model("mamba2").to(getattr(torch, dtype))
     theirs.save_pretrained(tmp_path)
-    with mock.patch("fastdeploy.models._pretrained._choose_dtype", return_value=dtype):
+    with mock.patch("fastdeploy.models.pretrained._choose_dtype", return_value=dtype):
         narrow = load_pretrained(tmp_path)
     mixer = narrow.decoder.layers[0].mixer
     assert (mixer.in_proj.weight.dtype, mixer.A_log.dtype) == (
