@@ -51,7 +51,7 @@ def run(argv: Sequence[str]) -> None:
     # Paddle takes seconds to import, which --help and a mistyped path should not wait for.
     from ..engine import LLM, SamplingParams
     from ..engine._llm import prompt_reader
-    from ..models._checkpoint import Checkpoint
+    from ..models.checkpoint import Checkpoint
 
     # Importing Paddle lowers the root logger to INFO, which would print each request to the hub.
     logging.getLogger().setLevel(logging.WARNING)

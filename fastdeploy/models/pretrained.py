@@ -20,7 +20,7 @@ from ._language_model import LanguageModel
 from ._weights import Source, runs_of
 
 if TYPE_CHECKING:
-    from ._checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
 _PREFIX = re.compile(r"^(transformer|model|backbone)\.")
 # Constants that older releases of transformers saved among the weights.
@@ -48,7 +48,7 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
         OSError: If a file cannot be found or fetched.
     """
     # Imported here, since models built from a config need none of the extra's libraries.
-    from ._checkpoint import Checkpoint
+    from .checkpoint import Checkpoint
 
     return load_model(Checkpoint(name), dtype)
 
@@ -65,7 +65,7 @@ def blueprint_of(checkpoint: Checkpoint) -> Blueprint:
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, num_ranks: int = 1) -> LanguageModel:
-    from ._checkpoint import progress_bar
+    from .checkpoint import progress_bar
 
     blueprint = blueprint_of(checkpoint)
     dtype = _choose_dtype(dtype, Options(checkpoint.config))

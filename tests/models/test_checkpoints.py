@@ -13,6 +13,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
+from fastdeploy.models.checkpoint import Checkpoint
 from fastdeploy.models.pretrained import _choose_dtype
 from tests.models import oracle
 
@@ -186,6 +187,43 @@ def test_missing_files_are_named(tmp_path):
         load_pretrained(str(tmp_path / "typo"))
     with pytest.raises(NotADirectoryError, match="give the model's folder"):
         load_pretrained(min(tmp_path.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize("places", [None, [], {}, "a", {"w": None}, {"w": ["a"]}, {"w": "../a"}])
+def test_a_damaged_index_is_named(places, tmp_path):
+    (saved("gpt2", tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    with pytest.raises(ValueError, match=r"weight_map of .*index\.json must name files beside it"):
+        load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_end_tokens(file, tmp_path):
+    def read(ids):
+        (tmp_path / "config.json").write_text('{"vocab_size": 9, "eos_token_id": 1}')
+        (tmp_path / file).write_text(json.dumps({"vocab_size": 9, "eos_token_id": ids}))
+        return Checkpoint(tmp_path).eos_token_ids()
+
+    assert [read(ids) for ids in (0, [8, 2], [], [-1, 3, 9])] == [(0,), (8, 2), (), (3,)]
+    assert read(None) == (() if file == "config.json" else (1,))
+    for ids in [None], [[50256]], "2", 2.5, True, {}:
+        with pytest.raises(ValueError, match=f"eos_token_id in .*/{file} must be an id or a list"):
+            read(ids)
+
+
+def test_a_revision(tmp_path):
+    snapshot = saved("gpt2", tmp_path / "0123abc")
+    with mock.patch("huggingface_hub.snapshot_download", return_value=str(snapshot)) as download:
+        Checkpoint("some/model", "v2").tensors()
+        # The weights come from the commit that the config came from.
+        assert [call.kwargs["revision"] for call in download.call_args_list] == ["v2", "0123abc"]
+        download.side_effect = KeyError("no such branch")
+        with pytest.raises(OSError, match=r"did not supply its revision 'v3'.*no such branch"):
+            Checkpoint("some/model", "v3")
+    with pytest.raises(ValueError, match=r"revision 'v2' is for a model on the hub.* is a folder"):
+        Checkpoint(snapshot, "v2")
+    with pytest.raises(TypeError, match="revision must be text"):
+        Checkpoint("some/model", 2)
 
 
 @pytest.mark.skipif(paddle.get_device() != "cpu", reason="is about the CPU")
