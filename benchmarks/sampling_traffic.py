@@ -15,7 +15,7 @@ import paddle.distributed as dist
 
 from benchmarks.logits import real_rows
 from fastdeploy import distributed
-from fastdeploy.distributed import _collectives as collectives
+from fastdeploy.distributed import collectives
 from fastdeploy.ops.gpu import sample
 
 WIDTH = 151_936

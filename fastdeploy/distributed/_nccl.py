@@ -9,7 +9,7 @@ from typing import Any
 import paddle.distributed as dist
 
 from .._binding import Tensor
-from ._pieces import cut, empty_like, join, pad_rows, spans, zeros_like
+from .pieces import cut, empty_like, join, pad_rows, spans, zeros_like
 
 
 def all_gather(gathered: Tensor, tensor: Tensor, group: Any) -> None:

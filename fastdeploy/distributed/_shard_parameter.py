@@ -9,12 +9,12 @@ import paddle
 import paddle.distributed as dist
 
 from .._binding import Tensor
-from . import _collectives as collectives
-from ._agreement import Agreement
-from ._lookup_checks import read_integer
-from ._pieces import copy, cut, is_empty
-from ._sharded_lookup import sharded_lookup
-from ._sharded_tensor import (
+from . import collectives
+from .agreement import Agreement
+from .lookup_checks import read_integer
+from .pieces import copy, cut, is_empty
+from .sharded_lookup import sharded_lookup
+from .sharded_tensor import (
     ChunkShardingSpec,
     Layout,
     ShardedTensor,

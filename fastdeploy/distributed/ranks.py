@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import paddle
 
 from .._binding import Tensor
-from . import _collectives as collectives
-from ._agreement import Agreement
+from . import collectives
+from .agreement import Agreement
 
 
 @dataclass(frozen=True)

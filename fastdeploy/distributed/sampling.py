@@ -8,8 +8,8 @@ import paddle
 
 from .._binding import Tensor
 from ..ops.gpu.sampling import all_options, call_sampler
-from . import _collectives as collectives
-from ._agreement import Agreement
+from . import collectives
+from .agreement import Agreement
 
 # Up to this top_k, ranks send their first keys in one round. Beyond it they search by counting.
 _MOST_KEYS = 256

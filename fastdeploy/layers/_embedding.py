@@ -5,11 +5,11 @@ from __future__ import annotations
 import paddle
 
 from .._binding import Tensor
-from ..distributed._lookup_checks import check_ids, read_integer, read_options
-from ..distributed._sharded_lookup import sharded_lookup
-from ..distributed._sharded_tensor import ShardedTensor
+from ..distributed.lookup_checks import check_ids, read_integer, read_options
+from ..distributed.sharded_lookup import sharded_lookup
+from ..distributed.sharded_tensor import ShardedTensor
 from ..ops.gpu import embedding_renorm
-from ..ops.gpu._lookup_gradient import gather
+from ..ops.gpu.lookup_gradient import gather
 
 
 def embedding(

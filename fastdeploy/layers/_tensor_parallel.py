@@ -11,10 +11,10 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from .._binding import Tensor
-from ..distributed import _collectives as collectives
-from ..distributed._agreement import Agreement
-from ..distributed._pieces import chunk, copy, pad_rows
-from ..ops.gpu._lookup_gradient import gather, needs_gradient
+from ..distributed import collectives
+from ..distributed.agreement import Agreement
+from ..distributed.pieces import chunk, copy, pad_rows
+from ..ops.gpu.lookup_gradient import gather, needs_gradient
 from ._weights import Weights
 
 

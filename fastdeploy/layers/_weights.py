@@ -12,8 +12,8 @@ import numpy as np
 import paddle
 
 from .._binding import Tensor
-from ..distributed import _collectives as collectives
-from ..distributed._pieces import chunk
+from ..distributed import collectives
+from ..distributed.pieces import chunk
 from .tensor_files import TensorFiles
 
 

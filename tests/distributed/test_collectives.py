@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed._agreement import Agreement
+from fastdeploy.distributed import collectives
+from fastdeploy.distributed.agreement import Agreement
 from tests.distributed.launch import new_group, on_ranks
 
 UNEVEN = [([2, 0, 3, 1], [3, 3, 1, 0]), ([2, 2, 2, 2], [1, 1, 1, 1]), ([0, 0, 0, 0], [2, 2, 1, 0])]

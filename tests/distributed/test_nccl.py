@@ -13,8 +13,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from fastdeploy.distributed import _collectives as collectives
-from fastdeploy.distributed import _nccl
+from fastdeploy.distributed import _nccl, collectives
 from tests.distributed import test_collectives, test_sharded_embedding
 from tests.distributed.launch import WORLD_SIZE, on_ranks
 
@@ -64,7 +63,7 @@ def another_device_current():
 
     makers = {name: only_on_the_cpu(getattr(paddle, name)) for name in ["empty", "zeros"]}
     with (
-        mock.patch("fastdeploy.distributed._pieces.paddle", wraps=paddle, **makers),
+        mock.patch("fastdeploy.distributed.pieces.paddle", wraps=paddle, **makers),
         mock.patch.multiple(paddle, get_device=lambda: devices[-1], set_device=devices.append),
     ):
         yield

@@ -7,7 +7,7 @@ import importlib
 from ..._binding import Tensor, call
 
 # It imports Paddle. A relative import would fail once `to_static` has rewritten the caller.
-_WITH_GRADIENT = f"{__package__}._lookup_gradient"
+_WITH_GRADIENT = f"{__package__}.lookup_gradient"
 
 
 def embedding_gather(ids: Tensor, weight: Tensor, vocab_start: int = 0) -> Tensor:

@@ -16,12 +16,12 @@ from ..ops.gpu import (
     embedding_norms,
     embedding_renorm,
 )
-from ..ops.gpu._lookup_gradient import needs_gradient
-from . import _collectives as collectives
-from ._agreement import Agreement
-from ._lookup_checks import check_ids, read_options
-from ._pieces import copy, cut, is_empty, join, reshape, spans
-from ._sharded_tensor import ShardedTensor
+from ..ops.gpu.lookup_gradient import needs_gradient
+from . import collectives
+from .agreement import Agreement
+from .lookup_checks import check_ids, read_options
+from .pieces import copy, cut, is_empty, join, reshape, spans
+from .sharded_tensor import ShardedTensor
 
 
 def sharded_lookup(

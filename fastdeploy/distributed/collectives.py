@@ -17,7 +17,7 @@ import paddle.distributed as dist
 
 from .._binding import Tensor
 from . import _nccl
-from ._pieces import (
+from .pieces import (
     copy,
     cut,
     empty_like,

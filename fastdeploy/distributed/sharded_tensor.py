@@ -11,9 +11,9 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from .._binding import Tensor
-from . import _collectives as collectives
-from ._lookup_checks import read_integer
-from ._pieces import chunk
+from . import collectives
+from .lookup_checks import read_integer
+from .pieces import chunk
 
 _PLACEMENT = re.compile(r"rank:(\d+)(?:/(cpu|(?:gpu|cuda):\d+))?")
 

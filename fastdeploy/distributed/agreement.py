@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._binding.paddle_device import wrap
-from . import _collectives as collectives
+from . import collectives
 
 # Errors that keep their kind on the other ranks. Any other arrives as a RuntimeError.
 _KINDS = {kind.__name__: kind for kind in (TypeError, ValueError)}
