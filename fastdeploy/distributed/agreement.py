@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import zlib
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 
+from .._binding import Tensor
 from .._binding.paddle_device import wrap
 from . import collectives
 
@@ -59,7 +61,7 @@ class Agreement:
         if error is not None and not isinstance(error, Exception):
             return  # the process is ending, which the others will notice
 
-        report = json.dumps({"settings": self._settings, "error": _describe(error)}).encode()
+        report = json.dumps({"settings": self._settings, "error": _report(error)}).encode()
         digest = int.from_bytes(hashlib.blake2b(report, digest_size=7).digest(), "little")
         header = np.zeros(2 + _MOST_SHARED, np.int64)
         header[: 2 + len(self._values)] = digest, len(report), *self._values
@@ -94,7 +96,15 @@ class Agreement:
         )
 
 
-def _describe(error: BaseException | None) -> tuple[str, str] | None:
+def describe(integers: Tensor | None) -> str | None:
+    """Stands for a tensor in `require_same`. On a GPU this waits for it."""
+    if integers is None:
+        return None
+    checksum = zlib.crc32(integers.numpy().astype(np.int64).tobytes())
+    return f"shape {list(integers.shape)} with checksum {checksum:08x}"
+
+
+def _report(error: BaseException | None) -> tuple[str, str] | None:
     if error is None:
         return None
     kind = type(error).__name__

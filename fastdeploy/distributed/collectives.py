@@ -8,8 +8,9 @@ division by zero.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import paddle
@@ -52,6 +53,19 @@ def place(group: Group = None) -> Any:
     return paddle.CUDAPlace(dist.ParallelEnv().device_id) if _is_nccl(group) else paddle.CPUPlace()
 
 
+@contextlib.contextmanager
+def _explaining_losses() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        raise RuntimeError(
+            f"another rank has died, or did not make this call within Gloo's 30 seconds: {error}"
+        ) from None
+
+
+@_explaining_losses()
 def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     """Every rank's `tensor`, stacked as [ranks, ...]. Shapes and dtypes must agree."""
     tensor = tensor.detach().contiguous()
@@ -73,6 +87,7 @@ def all_gather_rows(tensor: Tensor, counts: Sequence[int], group: Group = None) 
     return join([gathered[r, :count] for r, count in enumerate(counts) if count])
 
 
+@_explaining_losses()
 def all_reduce(tensor: Tensor, group: Group = None, op: Literal["sum", "max"] = "sum") -> Tensor:
     """The sum or maximum over ranks. It may overwrite `tensor`, and a maximum may drop a NaN."""
     tensor = tensor.detach().contiguous()
@@ -85,6 +100,19 @@ def all_reduce(tensor: Tensor, group: Group = None, op: Literal["sum", "max"] = 
     return tensor
 
 
+def sum_in_order(tensor: Tensor, group: Group = None) -> Tensor:
+    """The sum over ranks. On Gloo, each element's terms are added in the order of the ranks.
+
+    Gloo's all-reduce starts each part of a tensor at another rank, so how it rounds a row depends
+    on where the row lies.
+    """
+    if _is_nccl(group) or is_empty(tensor):
+        return all_reduce(tensor, group)
+    total, *others = all_gather(tensor, group).unbind()
+    return sum(others, total)
+
+
+@_explaining_losses()
 def broadcast(tensor: Tensor, source: int, group: Group = None) -> Tensor:
     """The `tensor` of rank `source`. It may overwrite the others', which have the same shape."""
     tensor = tensor.detach().contiguous()

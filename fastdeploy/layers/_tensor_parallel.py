@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
 from .._binding import Tensor
 from ..distributed import collectives
-from ..distributed.agreement import Agreement
+from ..distributed.agreement import Agreement, describe
 from ..distributed.pieces import chunk, copy, pad_rows
 from ..ops.gpu.lookup_gradient import gather, needs_gradient
 from ._weights import Weights
@@ -51,8 +49,7 @@ class TensorParallelEmbedding(paddle.nn.Layer):
             if agreement is None:
                 return rows
             # Different ids would be summed into rows of nobody's, with no other sign.
-            checksum = zlib.crc32(ids.numpy().astype(np.int64).tobytes())
-            agreement.require_same(ids=f"shape {list(ids.shape)} with checksum {checksum:08x}")
+            agreement.require_same(ids=describe(ids))
         total = _Sum.apply if needs_gradient(rows) else collectives.all_reduce
         return total(rows, self._paddle_group())
 

@@ -22,18 +22,24 @@ Projection: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 class _Matrix(Holder):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
     def _multiply(self, x: Tensor, transposed: bool) -> Tensor:
         weight, panels = self.peek("weight"), self.panels
-        if not _is_inference(x, weight) or not (panels or _is_cpu_float(weight)):
+        if not self._is_inference(x, weight) or not (panels or _is_cpu_float(weight)):
             return paddle.matmul(x.flatten(1), self.weight, transpose_y=transposed)
         if panels:
             return linear(x, panels.tensor, panels.outputs)
         return linear(x, weight, weight.shape[not transposed], transposed=transposed)
 
-
-def _is_inference(*tensors: Tensor) -> bool:
-    is_frozen = all(tensor.stop_gradient for tensor in tensors)
-    return paddle.in_dynamic_mode() and (is_frozen or not paddle.is_grad_enabled())
+    def _is_inference(self, *tensors: Tensor) -> bool:
+        if all(tensor.stop_gradient for tensor in tensors) or not paddle.is_grad_enabled():
+            return paddle.in_dynamic_mode()
+        if self.ranks.size > 1:
+            raise NotImplementedError("a layer that is split over ranks has no gradient")
+        return False
 
 
 def _is_cpu_float(weight: Tensor) -> bool:
@@ -44,8 +50,8 @@ class Linear(_Matrix):
     """The weight is [in, out], as in `paddle.nn.Linear`. It takes [T, in], or heads [T, H, D].
 
     Args:
-        columns: The outputs that this rank computes, if not all.
-        rows_over: The ranks that share the inputs evenly, and whose products are summed.
+        columns: The outputs that this rank computes. If None, the ranks share the inputs evenly,
+            and their products are summed.
     """
 
     def __init__(
@@ -53,16 +59,14 @@ class Linear(_Matrix):
         shape: list[int],
         dtype: str,
         initializer: Any,
+        ranks: Ranks,
         *,
         has_bias: bool,
         columns: Sequence[range] | None = None,
-        rows_over: Ranks | None = None,
     ) -> None:
-        super().__init__()
-        self.rows_over = rows_over
-        share = Share(1, columns) if columns else None
-        if rows_over:
-            share = Share(0, [rows_over.share_of(shape[0])])
+        super().__init__(ranks)
+        self.is_summed = columns is None
+        share = Share(1, columns) if columns else Share(0, [ranks.share_of(shape[0])])
         self.add_matrix(shape, 1, dtype, initializer, share)
         if has_bias:
             self.add_weight("bias", shape[1:], dtype, share=Share(0, columns) if columns else None)
@@ -71,20 +75,20 @@ class Linear(_Matrix):
 
     def forward(self, x: Tensor) -> Projection:
         product = self._multiply(x, transposed=False)
-        return self.rows_over.sum(product) if self.rows_over else product, self.peek("bias")
+        return self.ranks.sum(product) if self.is_summed else product, self.peek("bias")
 
 
 class Table(_Matrix):
     """A row for each token or position. Ranks share the rows evenly."""
 
     def __init__(self, shape: list[int], dtype: str, initializer: Any, ranks: Ranks) -> None:
-        super().__init__()
-        self.ranks, self.rows = ranks, ranks.share_of(shape[0])
+        super().__init__(ranks)
+        self.rows = ranks.share_of(shape[0])
         self.add_matrix(shape, 0, dtype, initializer, Share(0, [self.rows]))
 
     def forward(self, ids: Tensor) -> Tensor:
         weight, panels = self.peek("weight"), self.panels
-        if panels and _is_inference(weight) and ids.ndim == 1:
+        if self._is_inference(weight) and panels and ids.ndim == 1:
             rows = panel_rows(ids, panels.tensor, panels.outputs, self.rows.start)
         else:
             is_plain = not panels and paddle.in_dynamic_mode()

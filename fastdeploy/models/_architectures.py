@@ -25,6 +25,7 @@ class Blueprint:
     modules: Mapping[str, str | tuple[str, ...]]
     max_sequence_length: int
     stores_in_by_out: bool = False
+    branches: str = "*-"  # those that it has, by their symbols in `mamba_stack_spec`
 
 
 class Options:
@@ -183,7 +184,9 @@ def _mamba2(options: Options) -> Blueprint:
     )
     build = functools.partial(MambaModel, mamba_stack_spec=mamba_stack_spec)
     tied = options.get("tie_word_embeddings", False)
-    return Blueprint(config, build, tied, _HYBRID_MODULES, _MAMBA2_MAX_SEQUENCE_LENGTH)
+    return Blueprint(
+        config, build, tied, _HYBRID_MODULES, _MAMBA2_MAX_SEQUENCE_LENGTH, branches="M"
+    )
 
 
 _BLOCK_SYMBOLS = {
@@ -240,7 +243,7 @@ def _nemotron_h(options: Options) -> Blueprint:
         MambaModel, mamba_stack_spec=mamba_stack_spec, hybrid_override_pattern=pattern
     )
     tied, length = options.get("tie_word_embeddings", False), options["max_position_embeddings"]
-    return Blueprint(config, build, tied, _HYBRID_MODULES, length)
+    return Blueprint(config, build, tied, _HYBRID_MODULES, length, branches=pattern)
 
 
 _ARCHITECTURES = {"gpt2": _gpt2, "llama": _llama, "mamba2": _mamba2, "nemotron_h": _nemotron_h}

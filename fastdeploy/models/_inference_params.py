@@ -47,7 +47,7 @@ class InferenceParams:
             self.key_value_memory_dict[number] = first.gather(index), second.gather(index)
         self._lengths = [self._lengths[row] for row in rows]
 
-    def _claim(self, decoder: Decoder, batch: int, new: int, can_rewind: bool) -> Caches:
+    def _caches_for(self, decoder: Decoder, batch: int, new: int, can_rewind: bool) -> Caches:
         """The caches for a call that adds `new` tokens to `batch` rows at the offsets."""
         first, past = self.batch_size_offset, self.sequence_len_offset
         check_int("batch_size_offset", first, 0)
@@ -75,5 +75,9 @@ class InferenceParams:
                 decoder.new_caches(self.max_batch_size, self.max_sequence_length)
             )
         self._decoder = weakref.ref(decoder)
-        self._lengths[first : first + batch] = [past + new] * batch
         return self.key_value_memory_dict
+
+    def _advance(self, batch: int, new: int) -> None:
+        """Notes that such a call goes ahead."""
+        first = self.batch_size_offset
+        self._lengths[first : first + batch] = [self.sequence_len_offset + new] * batch

@@ -10,6 +10,7 @@ import paddle
 
 from .._binding import Tensor
 from .._binding.paddle_device import on_device, require_gpu
+from ..distributed.agreement import describe
 from ..ops.gpu import token_logprobs
 from ._inference_params import InferenceParams
 from ._mask import hidden_keys
@@ -111,18 +112,29 @@ class LanguageModel(PackedModel):
             raise TypeError(
                 f"on the CPU a model must be float32, got {self.decoder.any_weight().dtype}"
             )
-        if self.embedding is None:
-            stage_input = self._stage_input()
-            batch, new = stage_input.shape[:2]
-        else:
-            _check_ids("input_ids", input_ids, None, self.vocab_size)
-            batch, new = input_ids.shape
-        if labels is not None:
-            if not self.post_process:
-                raise ValueError("labels need a model with post_process")
-            _check_ids("labels", labels, [batch, new], self.vocab_size, ignored=_NO_LABEL)
+        with self.ranks.agreement(type(self).__name__) as agreement:
+            if self.embedding is None:
+                stage_input = self._stage_input()
+                batch, new = stage_input.shape[:2]
+            else:
+                _check_ids("input_ids", input_ids, None, self.vocab_size)
+                batch, new = input_ids.shape
+            if labels is not None:
+                if not self.post_process:
+                    raise ValueError("labels need a model with post_process")
+                _check_ids("labels", labels, [batch, new], self.vocab_size, ignored=_NO_LABEL)
+            step = self._step(batch, new, position_ids, attention_mask, params)
+            if self.ranks.size > 1:
+                # Different inputs would be summed into results of nobody's, with no other sign.
+                agreement.require_same(
+                    input_ids=describe(input_ids if self.pre_process else None),
+                    position_ids=describe(step.positions),
+                    attention_mask=describe(step.hidden_keys),
+                    sequence_len_offset=describe(step.past_lens),
+                )
+        if params is not None:
+            params._advance(batch, new)
 
-        step = self._step(batch, new, position_ids, attention_mask, params)
         self.settle()
         if self.embedding is None:
             hidden = self.decoder(stage_input.reshape([batch * new, -1]).clone(), None, step)
@@ -163,7 +175,7 @@ class LanguageModel(PackedModel):
         _check_ids("position_ids", position_ids, [batch, new], limit)
         hidden = hidden_keys(attention_mask, batch, self.config.num_attention_heads, new, past)
         return Step(
-            caches=params._claim(self.decoder, batch, new, self.can_rewind),
+            caches=params._caches_for(self.decoder, batch, new, self.can_rewind),
             positions=position_ids.flatten(),
             cu_seqlens=paddle.arange(0, batch * new + 1, new, "int32"),
             slots=paddle.arange(first, first + batch, dtype="int32"),

@@ -73,7 +73,8 @@ class Branch(Holder):
         self, width: int, columns: list[range], has_bias: bool, initializer: Any = None
     ) -> Linear:
         shape, start = [self.config.hidden_size, width], random_start(self.config, initializer)
-        return Linear(shape, self.config.params_dtype, start, has_bias=has_bias, columns=columns)
+        dtype = self.config.params_dtype
+        return Linear(shape, dtype, start, self.ranks, has_bias=has_bias, columns=columns)
 
     def last_projection(self, width: int, has_bias: bool, branches_per_layer: int = 2) -> Linear:
         config = self.config
@@ -81,4 +82,4 @@ class Branch(Holder):
         deviation = config.init_method_std / (branches_per_layer * config.num_layers) ** 0.5
         start = random_start(config, nn.initializer.Normal(0.0, deviation))
         shape = [width, config.hidden_size]
-        return Linear(shape, config.params_dtype, start, has_bias=has_bias, rows_over=self.ranks)
+        return Linear(shape, config.params_dtype, start, self.ranks, has_bias=has_bias)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from ._config import TransformerConfig
 from ._parts import Branch
 
 
 def check_split(
-    config: TransformerConfig, layout: Sequence[Sequence[type[Branch]]], vocab_size: int
+    config: TransformerConfig, kinds: Collection[type[Branch]], vocab_size: int
 ) -> None:
-    kinds = {branch for branches in layout for branch in branches}
-
     def fits(size: int) -> bool:
         return size <= vocab_size and all(kind.can_split(config, size) for kind in kinds)
 

@@ -58,7 +58,7 @@ class PackedModel(Holder):
         check_choice(
             "position_embedding_type", position_embedding_type, ("learned_absolute", "rope", "none")
         )
-        check_split(config, layout, vocab_size)
+        check_split(config, {kind for kinds in layout for kind in kinds}, vocab_size)
         self.config, self.ranks = config, ranks_of(config)
         self.vocab_size, self.max_sequence_length = vocab_size, max_sequence_length
         self.pre_process, self.post_process = pre_process, post_process

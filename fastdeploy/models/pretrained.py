@@ -6,17 +6,22 @@ import dataclasses
 import math
 import os
 import re
+import zlib
 from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
 
 from .._checks import check_choice, check_int
+from ..distributed.agreement import Agreement
+from ..distributed.ranks import first_agreement
 from ..layers.holder import Holder
 from ..layers.tensor_files import TensorFiles
 from ._architectures import Blueprint, Options, read_blueprint
 from ._config import DTYPES, attention_head_dim, kv_heads
 from ._language_model import LanguageModel
+from ._mamba import mamba_stack_spec
+from ._split import check_split
 from ._weights import Source, runs_of
 
 if TYPE_CHECKING:
@@ -30,7 +35,9 @@ _BUFFER = re.compile(
 _HEAD = "lm_head.weight"
 
 
-def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> LanguageModel:
+def load_pretrained(
+    name: str | os.PathLike[str], *, dtype: str = "auto", tensor_parallel_size: int = 1
+) -> LanguageModel:
     """Loads a GPT-2, Llama, Mamba2 or NemotronH checkpoint onto Paddle's current device.
 
     Args:
@@ -38,6 +45,8 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
         dtype: "float32", "float16" or "bfloat16". "auto" is the checkpoint's own on a GPU, or
             float32 if the card lacks bfloat16. The CPU computes only in float32, but keeps 16-bit
             weights as they are.
+        tensor_parallel_size: Split the model over the ranks of a launch of this many. Every rank
+            makes this call, and reads only its own share.
 
     Returns:
         A `GPTModel` or a `MambaModel`.
@@ -50,7 +59,9 @@ def load_pretrained(name: str | os.PathLike[str], *, dtype: str = "auto") -> Lan
     # Imported here, since models built from a config need none of the extra's libraries.
     from .checkpoint import Checkpoint
 
-    return load_model(Checkpoint(name), dtype)
+    check_int("tensor_parallel_size", tensor_parallel_size, 1)
+    with first_agreement("load_pretrained", tensor_parallel_size) as agreement:
+        return _load(Checkpoint(name), dtype, tensor_parallel_size, agreement)
 
 
 def blueprint_of(checkpoint: Checkpoint) -> Blueprint:
@@ -65,13 +76,19 @@ def blueprint_of(checkpoint: Checkpoint) -> Blueprint:
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, num_ranks: int = 1) -> LanguageModel:
+    """As `load_pretrained`. If it fails on one rank, it raises on all."""
+    check_int("tensor_parallel_size", num_ranks, 1)
+    with first_agreement("load_pretrained", num_ranks) as agreement:
+        return _load(checkpoint, dtype, num_ranks, agreement)
+
+
+def _load(
+    checkpoint: Checkpoint, dtype: str, num_ranks: int, agreement: Agreement
+) -> LanguageModel:
     from .checkpoint import progress_bar
 
     blueprint = blueprint_of(checkpoint)
     dtype = _choose_dtype(dtype, Options(checkpoint.config))
-    tensors = checkpoint.tensors()
-    stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _BUFFER.search(name)}
-    tied = blueprint.tied and _merge_tied_head(stored, tensors, blueprint)
     config = dataclasses.replace(
         blueprint.config,
         params_dtype=dtype,
@@ -79,6 +96,13 @@ def load_model(checkpoint: Checkpoint, dtype: str, num_ranks: int = 1) -> Langua
         perform_initialization=False,
         tensor_model_parallel_size=num_ranks,
     )
+    checksum = zlib.crc32(repr(checkpoint.config).encode(errors="replace"))
+    agreement.require_same(**{"the checksum of config.json": checksum, "dtype": dtype})
+    kinds = {mamba_stack_spec[symbol] for symbol in blueprint.branches}
+    check_split(config, kinds, checkpoint.config["vocab_size"])  # before the weights are fetched
+    tensors = checkpoint.tensors()
+    stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _BUFFER.search(name)}
+    tied = blueprint.tied and _merge_tied_head(stored, tensors, blueprint)
     model = blueprint.build(
         config,
         vocab_size=checkpoint.config["vocab_size"],

@@ -1,11 +1,13 @@
-"""Runs tests on four real processes, which one `paddle.distributed.launch` starts on loopback.
+"""Runs tests on real processes, which one `paddle.distributed.launch` starts on loopback.
 
     class MyTest(unittest.TestCase):
         @on_ranks
         def test_sum(self):  # the body runs on every rank, and passes if it does on all
             ...
 
-The ranks start with the first such test and serve all later ones, from any module. A failure can
+    results = call_on_ranks(function, argument, size=2)  # what each rank returned
+
+Ranks start with the first test of their number, and serve later ones from any module. A failure can
 leave collectives out of step, so it ends the launch, and the next test starts another.
 """
 
@@ -20,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -32,9 +35,9 @@ _GRACE = 5  # for the other ranks, once one has failed
 _stores = []  # rank 0 serves them, so they must outlive the groups that it is not in
 
 
-def launch_command(log_dir, *program):
+def launch_command(log_dir, *program, size=WORLD_SIZE):
     launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host=127.0.0.1"]
-    return [*launcher, f"--nproc_per_node={WORLD_SIZE}", f"--log_dir={log_dir}", *program]
+    return [*launcher, f"--nproc_per_node={size}", f"--log_dir={log_dir}", *program]
 
 
 def launch_environment():
@@ -54,11 +57,24 @@ def on_ranks(test=None, *, dying=None):
     def run(self):
         if _ADDRESS in os.environ:
             return test(self)
-        failures = _Ranks.running().run(self.id(), dying)
-        if failures:
-            self.fail("\n".join(f"rank {rank}: {text}" for rank, text in sorted(failures.items())))
+        call_on_ranks(_run_test, self.id(), dying=dying)
 
     return run
+
+
+def call_on_ranks(function, *args, size=WORLD_SIZE, dying=None):
+    """Each surviving rank's result, in order. The ranks import the module of `function`."""
+    results, failures = _Ranks.running(size).run(function, args, dying)
+    assert not failures, "\n".join(f"rank {r}: {text}" for r, text in sorted(failures.items()))
+    return [results[rank] for rank in sorted(results)]
+
+
+def _run_test(test_id):
+    result = unittest.TestResult()
+    result.failfast = True
+    unittest.defaultTestLoader.loadTestsFromName(test_id).run(result)
+    problems = result.errors + result.failures + result.skipped
+    assert not problems, "\n".join(f"{test}\n{text}" for test, text in problems)
 
 
 def new_group(ranks):
@@ -80,24 +96,25 @@ def new_group(ranks):
 
 
 class _Ranks:
-    _current = None
+    _by_size = {}  # noqa: RUF012
 
     @classmethod
-    def running(cls):
-        if cls._current is None:
-            cls._current = cls()
-        return cls._current
+    def running(cls, size):
+        if size not in cls._by_size:
+            cls._by_size[size] = cls(size)
+        return cls._by_size[size]
 
-    def __init__(self):
+    def __init__(self, size):
+        self.size = size
         self.folder = tempfile.TemporaryDirectory(prefix="ranks")
         self.logs = Path(self.folder.name)
         self.ranks = {}
         address = str(self.logs / "socket")
         with socket.socket(socket.AF_UNIX) as server, open(self.logs / "launcher", "w") as log:
             server.bind(address)
-            server.listen(WORLD_SIZE)
+            server.listen(size)
             self.launcher = subprocess.Popen(
-                launch_command(self.logs, sys.executable, "-u", "-m", __name__),
+                launch_command(self.logs, sys.executable, "-u", "-m", __name__, size=size),
                 cwd=ROOT,
                 env=launch_environment() | {_ADDRESS: address},
                 stdout=log,
@@ -108,7 +125,7 @@ class _Ranks:
 
     def _accept(self, server):
         deadline = time.monotonic() + _TIMEOUT
-        while len(self.ranks) < WORLD_SIZE:
+        while len(self.ranks) < self.size:
             if ipc.wait([server], 1):
                 connection = ipc.Connection(server.accept()[0].detach())
                 self.ranks[connection] = connection.recv()
@@ -117,16 +134,17 @@ class _Ranks:
                 self.stop()
                 raise RuntimeError(f"the ranks did not start:\n{log}")
 
-    def run(self, test_id, dying):
-        """What went wrong, by rank."""
+    def run(self, function, args, dying):
+        """The results, and what went wrong, by rank."""
         for connection in self.ranks:
-            connection.send(test_id)
-        waiting, failures = dict(self.ranks), {}
+            connection.send((function, args))
+        waiting, results, failures = dict(self.ranks), {}, {}
         while waiting and (ready := ipc.wait(list(waiting), _GRACE if failures else _TIMEOUT)):
             for connection in ready:
                 rank = waiting.pop(connection)
                 try:
-                    failure = connection.recv() or (rank == dying and "did not die")
+                    results[rank], failure = connection.recv()
+                    failure = failure or (rank == dying and "did not die")
                 except EOFError:
                     failure = rank != dying and f"died:\n{self._log(f'workerlog.{rank}')}"
                 if failure:
@@ -136,14 +154,14 @@ class _Ranks:
         failures |= dict.fromkeys(waiting.values(), "was left waiting")
         if failures or dying is not None:
             self.stop()
-        return failures
+        return results, failures
 
     def _log(self, name):
         return (self.logs / name).read_text(errors="replace")[-3000:]
 
     def stop(self):
         atexit.unregister(self.stop)
-        _Ranks._current = None
+        _Ranks._by_size.pop(self.size, None)
         for connection in self.ranks:
             connection.close()
         self.launcher.send_signal(signal.SIGTERM)  # it ends the ranks, and then itself
@@ -158,11 +176,11 @@ def _serve():
     with ipc.Client(os.environ[_ADDRESS]) as parent, contextlib.suppress(EOFError):
         parent.send(dist.get_rank())
         while True:
-            result = unittest.TestResult()
-            result.failfast = True
-            unittest.defaultTestLoader.loadTestsFromName(parent.recv()).run(result)
-            problems = result.errors + result.failures + result.skipped
-            parent.send("\n".join(f"{test}\n{text}" for test, text in problems))
+            function, args = parent.recv()
+            try:
+                parent.send((function(*args), None))
+            except Exception:
+                parent.send((None, traceback.format_exc()))
 
 
 if __name__ == "__main__":
