@@ -3,6 +3,12 @@
 cmake_minimum_required(VERSION 3.26)
 project(fastdeploy_ops LANGUAGES CXX)
 
+# The kernels use GCC's vector extensions, and the thread pool and the linking are Linux's.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  message(FATAL_ERROR "fastdeploy-ops builds only with GCC on Linux, and this is "
+    "${CMAKE_CXX_COMPILER_ID} on ${CMAKE_SYSTEM_NAME}. On Linux, install g++ and set CXX=g++")
+endif()
+
 include(cmake/options.cmake)
 include(cmake/cuda.cmake)
 
