@@ -67,6 +67,15 @@ IeeeArithmetic::IeeeArithmetic() : saved_(_mm_getcsr() & ~kEventBits) {
 IeeeArithmetic::~IeeeArithmetic() {
   if (saved_ != kIeeeMode) _mm_setcsr(saved_);
 }
+#elif defined(__aarch64__)
+// The same mode is all zeros in the floating-point control register.
+IeeeArithmetic::IeeeArithmetic() : saved_(__builtin_aarch64_get_fpcr()) {
+  if (saved_ != 0) __builtin_aarch64_set_fpcr(0);
+}
+
+IeeeArithmetic::~IeeeArithmetic() {
+  if (saved_ != 0) __builtin_aarch64_set_fpcr(saved_);
+}
 #else
 IeeeArithmetic::IeeeArithmetic() = default;
 IeeeArithmetic::~IeeeArithmetic() = default;
