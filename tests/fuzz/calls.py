@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastdeploy.ops.gpu.for_layers import ACTIVATIONS
+from tests.ops.test_linear import forms_of, panels_of
 from tests.ops.test_sample import pack_mask
 from tests.parity import FLOATS, i32, i64
 
@@ -310,6 +311,38 @@ class Calls:
             key_cache=self._floats(6, heads, 20, size),
             value_cache=self._floats(6, heads, 20, size),
         )
+
+    def paged_attention(self):
+        call, block_size = self.cached_attention(), self._pick(1, 4, 32)
+        width = -(-20 // block_size)
+        shape = 6 * width, call["k"].shape[1], block_size, call["k"].shape[2]
+        return call | dict(
+            key_cache=self._floats(*shape),
+            value_cache=self._floats(*shape),
+            block_tables=i32(self._rng.permutation(6 * width).reshape(6, width)),
+        )
+
+    def linear(self):
+        """Whole numbers, so that every sum is exact."""
+        depth, width = self._pick(self._width(), 300), self._width()
+        weight, transposed = self._pick(
+            *forms_of(self._ints(-8, 9, width, depth).astype(self._dtype))
+        )
+        x = self._ints(-8, 9, self._pick(self._batch, 14), depth).astype(np.float32)
+        return dict(x=x, weight=weight, out_features=width, transposed=transposed)
+
+    def panel_rows(self):
+        rows = self._width()
+        return dict(
+            ids=self._rows(-2, rows + 5),
+            panels=panels_of(self._floats(rows, self._width())),
+            rows=rows,
+            vocab_start=self._pick(0, 0, 3),
+        )
+
+    def rotary_angles(self):
+        frequencies = self._rng.random(self._width(), np.float32)
+        return dict(positions=self._rows(-2, 5000), frequencies=frequencies)
 
     def _bias(self, width):
         return self._pick(None, self._floats(width))

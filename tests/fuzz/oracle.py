@@ -17,6 +17,10 @@ from tests.parity import FLOATS, OpTest
 
 WRAPPERS = vars(for_layers) | vars(_current) | vars(gpu)
 REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
+# `cached_attention` runs this op when it is given block tables.
+for _table in WRAPPERS, REFERENCES:
+    _table["paged_attention"] = _table["cached_attention"]
+CPU_ONLY = {"linear", "panel_rows"}
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {
     "sample_with_logprobs": 2e-6,
@@ -28,12 +32,19 @@ APPROXIMATE = {
     "selective_scan": 1e-4,
     "gated_rms_norm": 1e-5,
     "cached_attention": 1e-5,
+    "paged_attention": 1e-5,
+    "rotary_angles": 1e-6,
     "activate": 1e-5,
     "add_norm": 1e-5,
     "split_heads": 1e-5,
 }
 # Where exact arithmetic gives no finite number, these may give any value.
 NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top_k_renorm_probs"}
+
+
+def is_panels(name, array):
+    """They must be contiguous, where every other argument may have any strides."""
+    return name in CPU_ONLY and array.ndim == 3
 
 
 def map_arrays(call, function):

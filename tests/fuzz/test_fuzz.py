@@ -17,7 +17,7 @@ from fastdeploy._binding import dispatch, dlpack, parameters_of
 from fastdeploy.ops.gpu import _compiled
 from tests.fuzz.current_calls import OPS, AllCalls
 from tests.fuzz.damage import DAMAGES
-from tests.fuzz.oracle import WRAPPERS, OracleTest, map_arrays
+from tests.fuzz.oracle import CPU_ONLY, WRAPPERS, OracleTest, is_panels, map_arrays
 from tests.parity import LAYOUTS, on_backends
 
 CASES = range(*map(int, os.environ.get("FASTDEPLOY_FUZZ_CASES", "0:30").split(":")))
@@ -31,7 +31,12 @@ def make_case(name, number):
     for _ in range(count):
         if any(isinstance(value, np.ndarray) for value in call.values()):
             DAMAGES[rng.integers(len(DAMAGES))](rng, call)
-    return map_arrays(call, lambda array: LAYOUTS[rng.integers(len(LAYOUTS))](array)), count > 0
+
+    def laid_out(array):
+        layout = LAYOUTS[rng.integers(len(LAYOUTS))]
+        return array if is_panels(name, array) and count == 0 else layout(array)
+
+    return map_arrays(call, laid_out), count > 0
 
 
 class Fuzz(OracleTest):
@@ -66,7 +71,7 @@ class Fuzz(OracleTest):
 
 
 def _test_of(name):
-    @on_backends("numpy", "emulator")
+    @on_backends(*["numpy"] if name in CPU_ONLY else ["numpy", "emulator"])
     def test(self):
         for number in CASES:
             try:

@@ -4,12 +4,21 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
-from fastdeploy.ops.gpu.for_layers import ACTIVATIONS, activate, add_norm, split_heads
+from fastdeploy.ops.gpu.for_layers import (
+    ACTIVATIONS,
+    activate,
+    add_norm,
+    rotary_angles,
+    split_heads,
+)
 from fastdeploy.reference import _layers
-from tests.parity import FLOATS, LAYOUTS, OpTest, f32, on_backends
+from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
 
 FLOAT32 = FLOATS[0]
-REFERENCES = {name: getattr(_layers, name) for name in ("activate", "add_norm", "split_heads")}
+REFERENCES = {
+    name: getattr(_layers, name)
+    for name in ("activate", "add_norm", "rotary_angles", "split_heads")
+}
 
 
 def rounding_of(dtype):
@@ -75,6 +84,17 @@ class LayerOpsTest(OpTest):
                 )
 
     @on_backends()
+    def test_rotary_angles_are_rounded_once_at_any_position(self):
+        frequencies = f32(500_000 ** -np.linspace(0, 1, 33))
+        positions = [0, 1, 2, 355, 4095, 131_071, 2**20, 2**24 + 1, -7]
+        for integers, layout in itertools.product([i32, i64], LAYOUTS):
+            given = layout(integers(positions)), layout(frequencies)
+            cos, sin = self.check(rotary_angles, *given, tolerance={"rtol": 0, "atol": 2**-24})
+            self.assertEqual((cos.dtype, sin.dtype), (FLOAT32, FLOAT32))
+        alone = self.call(rotary_angles, i32([4095]), frequencies[5:6])
+        self.assert_same(alone, [cos[4:5, 5:6], sin[4:5, 5:6]])
+
+    @on_backends()
     def test_more_work_than_one_pass_or_one_thread_takes(self):
         x, bias, tolerance = self.normal((40, 5120)), self.normal(5120), rounding_of(FLOAT32)
         angles = self.normal((40, 64))
@@ -89,6 +109,7 @@ class LayerOpsTest(OpTest):
             self.check(activate, x, weight, "relu", gated=True)
             self.check(add_norm, x, None, None, weight, None, 0, True)
             self.check(split_heads, x, weight, None, None, 1, 1)
+            self.check(rotary_angles, i32(range(rows)), weight, tolerance={"atol": 0})
 
     @on_backends()
     def test_bad_arguments(self):
@@ -107,6 +128,8 @@ class LayerOpsTest(OpTest):
             (split_heads, "qkv must have an even head size", (x, None, angles, angles, 2, 1)),
             (split_heads, "cos and sin must be given together", (x, None, None, angles, 1, 1)),
             (split_heads, r"sin must have shape \[2, 2\]", (x, None, angles, angles[:1], 1, 1)),
+            (rotary_angles, "positions .*2147483648", (i64([2**31]), weight)),
+            (rotary_angles, r"frequencies must have shape \[any", (i32([1]), x)),
             (split_heads, "num_kv_heads must be 1 to", (x, None, None, None, 1, 0)),
         ]:
             self.assert_refused(ValueError, f"{op.__name__}: {message}", op, *arguments)
