@@ -60,6 +60,29 @@ FD_SHARED void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// A sum along a row takes two vectors in turn on AVX2, and so rounds as AVX-512's sixteen lanes do.
+// The portable build has no fused multiply-add, so it cannot match them.
+inline constexpr int kSumVectors = kIsa == Isa::kAvx2 ? 2 : 1;
+
+struct RowSum {
+  Floats parts[kSumVectors] = {};
+
+  // Calls `add(i, sum)` for each of a row's vectors, with the part that takes it.
+  template <class Add>
+  FD_SHARED static RowSum over(int64_t vectors, Add add) {
+    RowSum sum;
+    for (int64_t i = 0; i < vectors; i += kSumVectors) {
+      add(i, sum.parts[0]);
+      if (kSumVectors == 2 && i + 1 < vectors) add(i + 1, sum.parts[kSumVectors - 1]);
+    }
+    return sum;
+  }
+
+  FD_SHARED float total() const {
+    return sum_of(kSumVectors == 2 ? parts[0] + parts[kSumVectors - 1] : parts[0]);
+  }
+};
+
 // The sums of each neighbouring pair of lanes: those of `a`, then those of `b`.
 FD_SHARED Floats add_pairs(Floats a, Floats b) {
   return __builtin_shuffle(a, b, 2 * lane_index()) + __builtin_shuffle(a, b, 2 * lane_index() + 1);

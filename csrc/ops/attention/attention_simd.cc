@@ -114,7 +114,7 @@ class Attender {
 
     for_each_query([&](int64_t i, int64_t token, int64_t head) {
       Floats* const sum = &sums_[i * vectors_];
-      const float total = sum_of(softmaxes_[i].totals);
+      const float total = softmaxes_[i].totals.total();
       for (int64_t part = 0; part < vectors_; ++part) sum[part] /= total;
       write_row(params_.out[token][head], sum);
     });
@@ -125,7 +125,7 @@ class Attender {
   struct Softmax {
     int64_t length;  // the keys that it sees
     float peak = kLowestScore;
-    Floats totals{};
+    RowSum totals{};
   };
 
   using Weights = Floats[kBlockVectors];
@@ -224,11 +224,14 @@ class Attender {
     const Floats kept = exp_lanes(load_floats(drops));
     for (int row = 0; row < kRows; ++row) {
       const float peak = softmaxes[row].peak;
-      Floats totals{};
-      for (int i = 0; i * kLanes < visible[row]; ++i)
-        totals += scores[row][i] = exp_lanes(scores[row][i] - peak);
+      const RowSum added = RowSum::over(vectors_for(visible[row]), [&](int64_t i, Floats& sum) {
+        sum += scores[row][i] = exp_lanes(scores[row][i] - peak);
+      });
       keep[row] = kept[row];
-      softmaxes[row].totals = softmaxes[row].totals * keep[row] + totals;
+      for (int i = 0; i < kSumVectors; ++i) {
+        Floats& total = softmaxes[row].totals.parts[i];
+        total = total * keep[row] + added.parts[i];
+      }
     }
   }
 

@@ -10,15 +10,15 @@ namespace {
 // The mean of `term(at)` over a row. Summing in runs keeps the rounding error of a long row small.
 template <class Term>
 float mean_over(int64_t size, Term term) {
-  constexpr int64_t kRun = 16 * kLanes;
+  constexpr int64_t kRun = 16 * kSumVectors * kLanes;
   double total = 0;
   for (int64_t start = 0; start < size; start += kRun) {
-    Floats run{};
-    for (int64_t at = start; at < lesser(start + kRun, size); at += kLanes) {
+    const auto add = [&](int64_t i, Floats& sum) {
+      const int64_t at = start + i * kLanes;
       const int lanes = lesser<int64_t>(size - at, kLanes);
-      run += lane_index() < lanes ? term(at) : 0.0f;
-    }
-    total += sum_of(run);
+      sum += lane_index() < lanes ? term(at) : 0.0f;
+    };
+    total += RowSum::over(vectors_for(lesser(kRun, size - start)), add).total();
   }
   return total / size;
 }

@@ -9,14 +9,13 @@ namespace {
 
 void normalise(const NormParams::Group group, float eps, Floats* gated) {
   const int64_t size = group.x.size;
-  Floats squares{};
-  for (int64_t at = 0; at < size; at += kLanes) {
-    Floats x = load_floats(group.x, at);
-    if (group.gate.data) x *= silu_lanes(load_floats(group.gate, at));
-    squares = multiply_add(x, x, squares);
-    gated[at / kLanes] = x;
-  }
-  const float scale = 1 / std::sqrt(sum_of(squares) / size + eps);
+  const RowSum squares = RowSum::over(vectors_for(size), [&](int64_t i, Floats& sum) {
+    Floats x = load_floats(group.x, i * kLanes);
+    if (group.gate.data) x *= silu_lanes(load_floats(group.gate, i * kLanes));
+    sum = multiply_add(x, x, sum);
+    gated[i] = x;
+  });
+  const float scale = 1 / std::sqrt(squares.total() / size + eps);
   for (int64_t at = 0; at < size; at += kLanes) {
     store_floats(group.out, at, gated[at / kLanes] * scale * load_floats(group.weight, at));
   }

@@ -25,20 +25,26 @@ FD_SHARED Floats advance_tile(float* tile, int64_t vectors, float decay, Floats 
   Floats products[kTileRows];
 #pragma GCC unroll 4
   for (int first = 0; first < kTileRows; first += kRows) {
-    Floats sums[kRows] = {};
-    for (int64_t i = 0; i < vectors; ++i) {
-      const Floats b_part = b[i], c_part = c[i];
+    // Parted as in RowSum, but one part after the other, since AVX2 has no registers for both.
+    for (int part = 0; part < kSumVectors; ++part) {
+      Floats sums[kRows] = {};
+      for (int64_t i = part; i < vectors; i += kSumVectors) {
+        const Floats b_part = b[i], c_part = c[i];
 #pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+          float* at = tile + (first + row) * pitch + i * kLanes;
+          if constexpr (kPrefetches) prefetch(reinterpret_cast<uintptr_t>(at) + tile_bytes);
+          const Floats next =
+              multiply_add(load_floats(at), splat(decay), input_of[first + row] * b_part);
+          store_floats(at, next);
+          sums[row] = multiply_add(next, c_part, sums[row]);
+        }
+      }
       for (int row = 0; row < kRows; ++row) {
-        float* at = tile + (first + row) * pitch + i * kLanes;
-        if constexpr (kPrefetches) prefetch(reinterpret_cast<uintptr_t>(at) + tile_bytes);
-        const Floats next =
-            multiply_add(load_floats(at), splat(decay), input_of[first + row] * b_part);
-        store_floats(at, next);
-        sums[row] = multiply_add(next, c_part, sums[row]);
+        Floats& product = products[first + row];
+        product = part == 0 ? sums[row] : add_pairs(product, sums[row]);
       }
     }
-    std::copy_n(sums, kRows, products + first);
   }
   return sum_each(products);
 }
