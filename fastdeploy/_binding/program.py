@@ -16,8 +16,13 @@ class _Symbol:
     """Stands for a Paddle tensor while a function is recorded. Anything but our ops refuses it."""
 
     steps: list[tuple[str, tuple[Any, ...], list[_Symbol]]]
-    ndim: int = 0  # known only for an input
+    ndim: int = 2  # known only for an input; an op's result counts as a row for each token
     stop_gradient = True
+
+    def flatten(self, start_axis: int) -> _Symbol:
+        """Nothing need move, since `linear` reads contiguous heads as rows."""
+        assert start_axis == 1
+        return self
 
 
 def _record(op: str, values: tuple[Any, ...]) -> list[_Symbol]:

@@ -29,7 +29,10 @@ class _Matrix(Holder):
     def _multiply(self, x: Tensor, transposed: bool) -> Tensor:
         weight, panels = self.peek("weight"), self.panels
         if not self._is_inference(x, weight) or not (panels or _is_cpu_float(weight)):
-            return paddle.matmul(x.flatten(1), self.weight, transpose_y=transposed)
+            return paddle.matmul(x, self.weight, transpose_y=transposed)
+        if x.ndim != 2:
+            rows = self._multiply(x.reshape([-1, x.shape[-1]]), transposed)
+            return rows.reshape([*x.shape[:-1], rows.shape[1]])
         if panels:
             return linear(x, panels.tensor, panels.outputs)
         return linear(x, weight, weight.shape[not transposed], transposed=transposed)
@@ -47,7 +50,7 @@ def _is_cpu_float(weight: Tensor) -> bool:
 
 
 class Linear(_Matrix):
-    """The weight is [in, out], as in `paddle.nn.Linear`. It takes [T, in], or heads [T, H, D].
+    """The weight is [in, out], as in `paddle.nn.Linear`.
 
     Args:
         columns: The outputs that this rank computes. If None, the ranks share the inputs evenly,

@@ -60,5 +60,5 @@ class SelfAttention(Branch):
             if hidden.shape[1] > 1:
                 hidden = hidden[:, self.own_heads.start : self.own_heads.stop]
             # The kernel takes no mask, so here it has only served to fill the cache.
-            mixed = masked_attention(q, *cache, step.slots, hidden, self.scale).contiguous()
-        return self.out_proj(mixed)
+            mixed = masked_attention(q, *cache, step.slots, hidden, self.scale)
+        return self.out_proj(mixed.flatten(1))
