@@ -50,13 +50,13 @@ def run(argv: Sequence[str]) -> None:
 
     # Paddle takes seconds to import, which --help and a mistyped path should not wait for.
     from ..engine import LLM, SamplingParams
-    from ..engine._llm import prompt_reader
+    from ..engine.prompts import PromptReader
     from ..models.checkpoint import Checkpoint
 
     # Importing Paddle lowers the root logger to INFO, which would print each request to the hub.
     logging.getLogger().setLevel(logging.WARNING)
     params = SamplingParams(**_given(arguments, _SAMPLING))
-    reader = prompt_reader(Checkpoint(arguments.model))
+    reader = PromptReader.of(Checkpoint(arguments.model))
     num_read = sum(len(reader.encode(prompt, name)) for name, prompt in prompts.items())
     llm = LLM(arguments.model, **_given(arguments, _ENGINE))
 
@@ -135,6 +135,7 @@ def _as_json(item: StreamOutput) -> str:
     if item.result is None:
         return ""
     record = {"prompt": item.result.prompt} | dataclasses.asdict(item.result.outputs)
+    del record["error"]
     line = json.dumps(record, ensure_ascii=False)
     # JSON lets these stand in a string, but many readers break a line at them.
     return line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}) + "\n"

@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
 
-from .._binding.paddle_device import on_device
 from .._checks import check_int
-from ..models.pretrained import blueprint_of, load_model
+from ..models.packed import PackedModel
+from ..models.pretrained import load_model, load_pretrained
+from ._call import Call, OnProgress, Params, Prompts
+from ._engine import Engine
+from ._loop import Loop
 from ._outputs import RequestOutput, StreamOutput
-from ._prompts import Params, PromptReader, Prompts
-from ._request import Request
-from ._scheduler import Scheduler
+from ._scheduler import Limits
+from .prompts import Conversation, PromptReader
 
-if TYPE_CHECKING:
-    from ..models._checkpoint import Checkpoint
-
-_MOST_DRAFT_TOKENS = 32
+_DRAFTS_FROM_A_MODEL = 3
 
 
 class LLM:
     """A checkpoint, ready to continue prompts on Paddle's current device.
 
-    It keeps nothing between calls. So it still works after Ctrl-C or an error, threads may share
-    it, and the first three options below, which are attributes, may be changed at any time.
+    Calls from several threads share steps and a cache. Ctrl-C, an error or a dropped iterator ends
+    only the call that it reaches. The options from `max_num_seqs` to `enable_prefix_caching` are
+    attributes, and a change to one holds from the next call.
 
     Args:
         model: A folder or a hub name, as for `fastdeploy.models.load_pretrained`.
-        max_num_seqs: The most prompts that run at once.
+        max_num_seqs: The most completions that run at once.
         max_num_batched_tokens: The most tokens in a step, drafts apart. Longer prompts go in parts.
-        num_draft_tokens: If positive, guess this many tokens ahead from repeats in each request's
-            own text, and check them in the same step. Not for models with Mamba layers.
+        num_draft_tokens: If positive, guess this many tokens ahead, and check them in one step. The
+            default is 0, or 3 with `draft_model`. Not for models with Mamba layers.
+        num_cache_tokens: The most tokens whose keys and values are held. By default the cache grows
+            to what the running requests need.
+        enable_prefix_caching: Let a request reuse what an earlier one computed for the same start.
+        draft_model: A smaller checkpoint with the same vocabulary, to make the guesses. Without
+            one they come from repeats in each request's own text.
         dtype: As for `load_pretrained`.
+        revision: A branch, tag or commit of a model on the hub.
+        tensor_parallel_size: Split the model over this many processes of
+            `paddle.distributed.launch`, each of which makes the same calls.
 
     Attributes:
         model: The `GPTModel` or `MambaModel`.
@@ -45,21 +54,34 @@ class LLM:
         *,
         max_num_seqs: int = 8,
         max_num_batched_tokens: int = 512,
-        num_draft_tokens: int = 0,
+        num_draft_tokens: int | None = None,
+        num_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        draft_model: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
+        revision: str | None = None,
+        tensor_parallel_size: int = 1,
     ) -> None:
         # Imported here, so that a missing extra is reported only to those who need it.
-        from ..models._checkpoint import Checkpoint
+        from ..models.checkpoint import Checkpoint
 
+        if num_draft_tokens is None:
+            num_draft_tokens = 0 if draft_model is None else _DRAFTS_FROM_A_MODEL
         self.max_num_seqs = max_num_seqs
         self.max_num_batched_tokens = max_num_batched_tokens
         self.num_draft_tokens = num_draft_tokens
-        self._check_limits()
-        checkpoint = Checkpoint(model)
-        self._reader = prompt_reader(checkpoint)
+        self.num_cache_tokens = num_cache_tokens
+        self.enable_prefix_caching = enable_prefix_caching
+        self._limits()
+        check_int("tensor_parallel_size", tensor_parallel_size, 1)
+
+        checkpoint = Checkpoint(model, revision)
+        self._reader = PromptReader.of(checkpoint)
         self.tokenizer = self._reader.tokenizer
-        self.model = load_model(checkpoint, dtype)
-        self._check_speculation()
+        self._draft_model = None if draft_model is None else self._load_draft(draft_model, dtype)
+        self.model = load_model(checkpoint, dtype, tensor_parallel_size)
+        self._shared: tuple[object, Loop] | None = None
+        self._shared_loop()
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
         """Continues each prompt, and returns the results in the prompts' order.
@@ -70,60 +92,87 @@ class LLM:
 
         Raises:
             ValueError: Before any work, naming a prompt that is empty or too long for the model.
+            RequestError: If a prompt's logits hold a NaN, or its options ban every token.
         """
         finished = {n.index: n.result for n in self.stream(prompts, sampling_params) if n.result}
         return [finished[index] for index in range(len(finished))]
 
     def stream(
-        self,
-        prompts: Prompts,
-        sampling_params: Params = None,
-        *,
-        on_progress: Callable[[int, int], object] | None = None,
+        self, prompts: Prompts, sampling_params: Params = None, *, on_progress: OnProgress = None
     ) -> Iterator[StreamOutput]:
         """`generate`, giving each prompt's new text after each step. Drop the iterator to cancel.
 
         `on_progress(done, total)` is called after each step. It counts prompt tokens and
         `max_tokens`, and a request that stops early counts in full.
         """
-        self._check_limits()
-        self._check_speculation()
-        requests = self._reader.requests(prompts, sampling_params)
-        return self._run(self._scheduler(requests), on_progress) if requests else iter(())
+        return Call(self._shared_loop(), prompts, sampling_params).run(on_progress)
 
-    def _scheduler(self, requests: list[Request]) -> Scheduler:
-        limits = self.max_num_seqs, self.max_num_batched_tokens, self.num_draft_tokens
-        with on_device(self.model.device_name()):
-            return Scheduler(self.model, requests, *limits)
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers a conversation, or each of several. The other arguments are `chat_prompt`'s."""
+        is_several = isinstance(messages, list | tuple) and all(
+            isinstance(each, list | tuple) for each in messages
+        )
+        conversations: Any = messages if is_several and messages else [messages]
+        prompts = [
+            self._reader.encode_chat(each, f"prompts[{i}]", chat_template, chat_template_kwargs)
+            for i, each in enumerate(conversations)
+        ]
+        return self.generate(prompts, sampling_params)
 
-    def _run(
-        self, scheduler: Scheduler, on_progress: Callable[[int, int], object] | None
-    ) -> Iterator[StreamOutput]:
-        total, device = scheduler.work_left, self.model.device_name()
-        while scheduler.work_left:
-            with on_device(device):
-                news = scheduler.step()
-            if on_progress:
-                on_progress(total - scheduler.work_left, total)
-            yield from news
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids that `chat` would continue, to give to `stream` or to an engine.
 
-    def _check_limits(self) -> None:
-        check_int("max_num_seqs", self.max_num_seqs, 1)
-        check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
-        check_int("num_draft_tokens", self.num_draft_tokens, 0, _MOST_DRAFT_TOKENS)
+        Args:
+            messages: Dicts with a "role" and a "content".
+            chat_template: A Jinja template, in place of the checkpoint's.
+            chat_template_kwargs: More variables for it, such as `tools`.
+        """
+        return self._reader.encode_chat(messages, "messages", chat_template, chat_template_kwargs)
 
-    def _check_speculation(self) -> None:
-        if self.num_draft_tokens and not self.model.can_rewind:
+    def engine(self) -> Engine:
+        """A new queue and cache for this model, with the present options."""
+        return Engine(self._new_loop())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shared": None}  # a copy gets a queue and a cache of its own
+
+    def _limits(self) -> Limits:
+        return Limits(**{option.name: getattr(self, option.name) for option in fields(Limits)})
+
+    def _new_loop(self) -> Loop:
+        return Loop(self.model, self._draft_model, self._reader, self._limits())
+
+    def _shared_loop(self) -> Loop:
+        """A loop suits one shape of cache. Calls that are under way finish on the old one."""
+        decoder = self.model.decoder
+        layout = self.model.device_name(), decoder.any_weight().dtype, len(decoder.layers)
+        needs, shared = (self._limits(), self.model, layout), self._shared
+        if shared is None or shared[0] != needs:
+            shared = self._shared = needs, self._new_loop()
+        return shared[1]
+
+    def _load_draft(self, name: str | os.PathLike[str], dtype: str) -> PackedModel:
+        draft = load_pretrained(name, dtype=dtype)
+        if not draft.can_rewind:
             raise ValueError(
-                "num_draft_tokens needs a model without Mamba layers, "
-                "whose state cannot take back a rejected token"
+                "draft_model must have no Mamba layers, which cannot take back a token"
             )
-
-
-def prompt_reader(checkpoint: Checkpoint) -> PromptReader:
-    return PromptReader(
-        max_model_len=blueprint_of(checkpoint).max_sequence_length,
-        vocab_size=checkpoint.config["vocab_size"],
-        tokenizer=checkpoint.tokenizer(),
-        eos_token_ids=checkpoint.eos_token_ids(),
-    )
+        if draft.vocab_size != self._reader.vocab_size:
+            raise ValueError(
+                f"draft_model must have the model's vocabulary of {self._reader.vocab_size} "
+                f"tokens, got {draft.vocab_size}"
+            )
+        return draft

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """One new token under the model's own distribution, before penalties and temperature."""
+    """One token under the model's own distribution, before penalties and temperature."""
 
     logprob: float
     rank: int  # from 1
@@ -19,24 +19,46 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    text: str  # without special tokens, and without the stop string or stop token
+    text: str  # by default without special tokens, and without the stop string or stop token
     token_ids: list[int]  # the new tokens, with the one that stopped them
     finish_reason: FinishReason
     logprobs: list[TokenLogprobs] | None  # one for each token, if asked for
+    error: str | None = None  # the cause, if `finish_reason` is "error"
 
 
 @dataclass(frozen=True)
 class RequestOutput:
-    prompt: str | list[int]  # as it was given
+    prompt: str | list[int]  # as it was given; for a chat, the ids
     prompt_token_ids: list[int]
-    outputs: CompletionOutput
+    outputs: CompletionOutput  # the first of `completions`
+    completions: list[CompletionOutput] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token
+    # Two runs of a request are equal, however much of it the cache held.
+    num_cached_tokens: int = field(default=0, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.completions:
+            object.__setattr__(self, "completions", [self.outputs])
 
 
 @dataclass(frozen=True)
 class StreamOutput:
-    """What one step added to one prompt's completion."""
+    """What one step added to one completion."""
 
-    index: int  # of the prompt
+    index: int  # of the prompt in its call; from `Engine.step`, the same as `request_id`
     text: str  # may be empty: what could begin a stop string, or half a character, comes later
     token_ids: list[int]
-    result: RequestOutput | None  # the whole of it, once it has finished
+    result: RequestOutput | None  # the whole of it, once every completion has finished
+    request_id: int = field(default=0, compare=False)
+    completion: int = 0  # which of the `n`
+
+
+class RequestError(RuntimeError):
+    """The prompt at `index` could not be continued, because of `cause`."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+    def __str__(self) -> str:
+        return f"prompts[{self.index}]: {self.cause}"

@@ -1,4 +1,8 @@
-"""Turns a sequence's new tokens into text as they come."""
+"""Turns a sequence's new tokens into text as they come.
+
+`tokenizers.decoders.DecodeStream` would not do: it holds back all text for as long as that ends in
+U+FFFD, and never gives up what it holds when the sequence ends.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,24 @@ from collections.abc import Sequence
 from typing import Any
 
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+# That character itself, as plain, byte-level and byte-fallback vocabularies spell it.
+_SPELLED_OUT = (
+    _PART_OF_A_CHARACTER,
+    _PART_OF_A_CHARACTER.encode().decode("latin-1"),
+    "<0xEF><0xBF><0xBD>",
+)
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Detokenizer:
     """A token's text depends on its neighbours: it may hold a part of a character, or a space that
     is dropped at the start of a text. So each is decoded after the few before it."""
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        # A character has four bytes at most, so one of these windows starts at a whole one.
-        windows = (list(prompt_ids[-size:]) for size in range(4, 8))
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], skips_special: bool) -> None:
+        self._tokenizer, self._skips_special = tokenizer, skips_special
+        # One of these windows starts at a whole character.
+        sizes = range(_LONGEST_CHARACTER, 2 * _LONGEST_CHARACTER)
+        windows = (list(prompt_ids[-size:]) for size in sizes)
         self._ids = min(windows, key=lambda ids: self._decode(ids).count(_PART_OF_A_CHARACTER))
         self._num_read, self._read_text = len(self._ids), self._decode(self._ids)
 
@@ -25,9 +37,10 @@ class Detokenizer:
         if token is not None:
             self._ids.append(token)
         text = self._decode(self._ids)
-        if text.endswith(_PART_OF_A_CHARACTER) and not is_last:
-            return ""
-        new = text[len(os.path.commonprefix([text, self._read_text])) :]  # noqa: RUF071
+        if not is_last and self._ends_in_a_part(text):
+            is_recent = len(self._ids) - self._num_read < _LONGEST_CHARACTER
+            return "" if is_recent else self._read(text[:-1])
+        new = self._read(text)
         # Special tokens decode to nothing, and could not stand as the next token's neighbours.
         if new:
             del self._ids[: self._num_read]
@@ -35,5 +48,15 @@ class Detokenizer:
         self._num_read = len(self._ids)
         return new
 
+    def _read(self, text: str) -> str:
+        known, self._read_text = self._read_text, text
+        return text[len(os.path.commonprefix([text, known])) :]  # noqa: RUF071
+
+    def _ends_in_a_part(self, text: str) -> bool:
+        if not text.endswith(_PART_OF_A_CHARACTER):
+            return False
+        last = (self._tokenizer.id_to_token(token) for token in self._ids[-_LONGEST_CHARACTER:])
+        return not "".join(filter(None, last)).endswith(_SPELLED_OUT)
+
     def _decode(self, ids: list[int]) -> str:
-        return "" if self._tokenizer is None else self._tokenizer.decode(ids)
+        return "" if self._tokenizer is None else self._tokenizer.decode(ids, self._skips_special)

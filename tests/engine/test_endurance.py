@@ -48,7 +48,7 @@ def test_after_a_failed_or_abandoned_request(llm, drafts):
     unfinished = llm.stream(PROMPTS, MIXED)
     next(unfinished)
     hopeless = replace(LONG, allowed_token_ids=[3], logit_bias={3: -math.inf})
-    with pytest.raises(RuntimeError, match="prompt 1: no token can be drawn"):
+    with pytest.raises(RuntimeError, match=r"prompts\[1\]: no token can be drawn"):
         llm.generate(["a", "b"], [LONG, hopeless])
     assert llm.generate(PROMPTS, MIXED) == expected
     results = sorted((item.index, item.result) for item in unfinished if item.result)

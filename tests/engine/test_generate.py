@@ -195,15 +195,20 @@ def test_forms_of_prompts(llm):
 @pytest.mark.parametrize(
     ("prompt", "options", "error", "message"),
     [
-        ("", {}, ValueError, "prompt 1 is empty"),
-        ([], {}, ValueError, "prompt 1 is empty"),
-        ("b" * 400, {}, ValueError, r"prompt 1 \('bbb.*has 400 tokens, .* context of 400"),
-        ([1, 260], {}, ValueError, "an id in prompt 1 must be from 0 to 259, got 260"),
-        ([1.0], {}, TypeError, "an id in prompt 1 must be an int"),
-        (b"bytes", {}, TypeError, "prompt 1 must be text or a list of ids"),
-        ("a\udc80", {}, ValueError, "prompt 1 is not valid Unicode at character 1"),
-        ("a", {"logit_bias": {260: 1}}, ValueError, "prompt 1: an id in logit_bias"),
-        ("a", {"allowed_token_ids": [300]}, ValueError, "prompt 1: an id in allowed_token_ids"),
+        ("", {}, ValueError, r"prompts\[1\] is empty"),
+        ([], {}, ValueError, r"prompts\[1\] is empty"),
+        ("b" * 400, {}, ValueError, r"prompts\[1\] \('bbb.*has 400 tokens, .* context of 400"),
+        ([1, 260], {}, ValueError, r"an id in prompts\[1\] must be from 0 to 259, got 260"),
+        ([1.0], {}, TypeError, r"an id in prompts\[1\] must be an int"),
+        (b"bytes", {}, TypeError, r"prompts\[1\] must be text or a list of ids"),
+        ("a\udc80", {}, ValueError, r"prompts\[1\] is not valid Unicode at character 1"),
+        ("a", {"logit_bias": {260: 1}}, ValueError, r"prompts\[1\]: an id in logit_bias"),
+        (
+            "a",
+            {"allowed_token_ids": [300]},
+            ValueError,
+            r"prompts\[1\]: an id in allowed_token_ids",
+        ),
     ],
     ids=range(9),
 )
@@ -256,5 +261,5 @@ def test_ids_need_no_tokenizer(llm, folder_of, tmp_path):
     (folder / "tokenizer.json").unlink()
     bare = LLM(folder)
     assert tokens(bare.generate([5, 6], LONG)) == tokens(llm.generate([5, 6], LONG))
-    with pytest.raises(ValueError, match=r"prompt 0 is text, but .* no tokenizer\.json"):
+    with pytest.raises(ValueError, match=r"prompts\[0\] is text, but .* no tokenizer\.json"):
         bare.generate("a")

@@ -22,7 +22,7 @@ def sentencepiece_tokenizer():
 
 
 def pieces(tokenizer, prompt, new):
-    detokenizer = Detokenizer(tokenizer, prompt)
+    detokenizer = Detokenizer(tokenizer, prompt, True)
     return [detokenizer.add(token, count == len(new)) for count, token in enumerate(new, 1)]
 
 

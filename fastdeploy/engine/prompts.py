@@ -1,0 +1,127 @@
+"""Checks prompts and their options against a model."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .._checks import check_int
+from ..models.pretrained import blueprint_of
+from ._grammar import Grammars
+from ._params import SamplingParams
+
+if TYPE_CHECKING:
+    from ..models.checkpoint import Checkpoint
+
+Prompt: TypeAlias = str | Sequence[int]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+# Tokenizing takes a second and 130 MB for each million characters, so a text that could never fit
+# is refused by its length. Prose has about 4 characters a token.
+_MOST_CHARS_A_TOKEN, _CHARS_ALWAYS_READ, _MOST_CHARS = 32, 2**17, 2**22
+
+
+class PromptReader:
+    """It needs no weights, so bad prompts can be refused before any are loaded.
+
+    An error calls the prompt by the `name` that is given with it.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.max_model_len = blueprint_of(checkpoint).max_sequence_length
+        self.vocab_size: int = checkpoint.config["vocab_size"]
+        self.tokenizer, self.eos_token_ids = checkpoint.tokenizer(), checkpoint.eos_token_ids()
+        self.chat_template = checkpoint.chat_template()
+        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
+        chars = _MOST_CHARS_A_TOKEN * self.max_model_len
+        self.max_prompt_chars = min(max(chars, _CHARS_ALWAYS_READ), _MOST_CHARS)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> PromptReader:
+        return cls(checkpoint)
+
+    def encode(self, prompt: Any, name: str, only_scores: bool = False) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self._tokenize(prompt, name, adds_special=True) if prompt else []
+            return self._checked(ids, prompt, name, only_scores)
+        if isinstance(prompt, Mapping):
+            raise TypeError(
+                f"{name} must be text or a list of ids, got the keys {reprlib.repr(list(prompt))}. "
+                "Of a tokenizer's result pass input_ids, and pass messages to chat()"
+            )
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(ids, list | tuple | range):
+            raise TypeError(f"{name} must be text or a list of ids, got {reprlib.repr(prompt)}")
+        return self._checked(ids, ids, name, only_scores)
+
+    def encode_chat(
+        self,
+        messages: Conversation,
+        name: str,
+        template: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        try:
+            text = self.chat_template.render(messages, template, kwargs)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from None
+        # The template writes the start token itself.
+        return self._checked(self._tokenize(text, name, adds_special=False), text, name, False)
+
+    def check(self, params: SamplingParams, name: str) -> None:
+        for option in "logit_bias", "allowed_token_ids", "stop_token_ids":
+            highest = max(getattr(params, option) or [0])
+            check_int(f"{name}: an id in {option}", highest, 0, self.vocab_size - 1)
+        if params.stop:
+            self._need_tokenizer(f"{name} has stop strings")
+        self.bad_sequences(params, name)
+        self.grammars.of(params, name)
+
+    def bad_sequences(self, params: SamplingParams, name: str) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        forms = [form for word in params.bad_words for form in (word, f" {word.lstrip()}")]
+        encoded = (self._tokenize(form, f"a bad word of {name}", False) for form in forms)
+        return [ids for ids in encoded if ids]
+
+    def special_stops(self, params: SamplingParams) -> dict[int, str]:
+        """The special tokens that a stop string holds."""
+        added = self.tokenizer.get_added_tokens_decoder() if params.stop else {}
+        return {
+            number: token.content
+            for number, token in added.items()
+            if token.special and any(token.content in stop for stop in params.stop)
+        }
+
+    def _checked(
+        self, ids: Sequence[int], given: object, name: str, only_scores: bool
+    ) -> list[int]:
+        if not ids:
+            raise ValueError(f"{name} is empty")
+        if len(ids) + (not only_scores) > self.max_model_len:
+            why = "cannot hold them" if only_scores else "must also hold a new one"
+            raise ValueError(
+                f"{name} ({reprlib.repr(given)}) has {len(ids)} tokens, but the model's context "
+                f"of {self.max_model_len} {why}"
+            )
+        if not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
+            for token in ids:
+                check_int(f"an id in {name}", token, 0, self.vocab_size - 1)
+        return list(map(int, ids))
+
+    def _tokenize(self, text: str, name: str, adds_special: bool) -> list[int]:
+        self._need_tokenizer(f"{name} is text")
+        if len(text) > self.max_prompt_chars:
+            raise ValueError(
+                f"{name} has {len(text):,} characters, but the most for a context of "
+                f"{self.max_model_len} tokens is {self.max_prompt_chars:,}"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
+        return self.tokenizer.encode(text, add_special_tokens=adds_special).ids
+
+    def _need_tokenizer(self, why: str) -> None:
+        if self.tokenizer is None:
+            raise ValueError(f"{why}, but the checkpoint has no tokenizer.json")
