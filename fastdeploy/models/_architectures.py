@@ -13,11 +13,13 @@ from ._config import TransformerConfig
 from ._gpt import GPTModel
 from ._language_model import LanguageModel
 from ._mamba import MambaModel, mamba_stack_spec
+from ._rotary import SCALING_KEYS
 
 
 @dataclass(frozen=True)
 class Blueprint:
     config: TransformerConfig
+    vocab_size: int
     build: Callable[..., LanguageModel]  # all but the config and the tying of the head is bound
     tied: bool
     # From our modules to theirs, with {} for a layer's index. Several of theirs are joined along
@@ -38,10 +40,19 @@ class Options:
         value = self._values.get(name)
         return default if value is None else value
 
-    def __getitem__(self, name: str) -> Any:
-        if self.get(name) is None:
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def size(self, name: str, default: int) -> int:
+        """For an option that may be left out, but may not be null."""
+        if (value := self._values.get(name, default)) is None:
             raise ValueError(f"{name} is missing")
-        return self._values[name]
+        return value
+
+    def with_aliases(self, **aliases: str) -> Options:
+        """An option may be given under a second name, which then wins."""
+        given = {name: self.get(alias) for name, alias in aliases.items()}
+        return Options({**self._values, **{k: v for k, v in given.items() if v is not None}})
 
     def require(self, name: str, *supported: Any) -> None:
         """For an option that changes the results, of which we lack the other values."""
@@ -66,13 +77,19 @@ _ACTIVATIONS = {
 
 
 def _gpt2(options: Options) -> Blueprint:
+    options = options.with_aliases(
+        n_layer="num_hidden_layers",
+        n_embd="hidden_size",
+        n_head="num_attention_heads",
+        n_positions="max_position_embeddings",
+    )
     options.require("add_cross_attention", False)
     options.require("scale_attn_by_inverse_layer_idx", False)
     options.require("pruned_heads", {})
     config = TransformerConfig(
-        options["n_layer"],
-        options["n_embd"],
-        options["n_head"],
+        options.size("n_layer", 12),
+        options.size("n_embd", 768),
+        options.size("n_head", 12),
         ffn_hidden_size=options.get("n_inner"),
         activation_func=options.activation("activation_function", "gelu_new"),
         layernorm_epsilon=options.get("layer_norm_epsilon", 1e-5),
@@ -91,7 +108,8 @@ def _gpt2(options: Options) -> Blueprint:
     }
     tied = options.get("tie_word_embeddings", True)
     length = options.get("n_positions", 1024)
-    return Blueprint(config, GPTModel, tied, modules, length, stores_in_by_out=True)
+    vocab_size = options.size("vocab_size", 50257)
+    return Blueprint(config, vocab_size, GPTModel, tied, modules, length, stores_in_by_out=True)
 
 
 def _llama(options: Options) -> Blueprint:
@@ -99,12 +117,12 @@ def _llama(options: Options) -> Blueprint:
     options.require("partial_rotary_factor", 1)
     options.require("sliding_window", None)
     config = TransformerConfig(
-        options["num_hidden_layers"],
-        options["hidden_size"],
-        options["num_attention_heads"],
+        options.size("num_hidden_layers", 32),
+        options.size("hidden_size", 4096),
+        options.size("num_attention_heads", 32),
         num_query_groups=options.get("num_key_value_heads"),
         kv_channels=options.get("head_dim"),
-        ffn_hidden_size=options["intermediate_size"],
+        ffn_hidden_size=options.size("intermediate_size", 11008),
         activation_func=options.activation("hidden_act", "silu"),
         gated_linear_unit=True,
         normalization="RMSNorm",
@@ -112,18 +130,8 @@ def _llama(options: Options) -> Blueprint:
         add_bias_linear=options.get("mlp_bias", False),
         add_attention_bias=options.get("attention_bias", False),
     )
-    # transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters.
-    rope = dict(options.get("rope_scaling") or options.get("rope_parameters", {}))
-    base = rope.pop("rope_theta", options.get("rope_theta", 10000))
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    Options(rope).require("partial_rotary_factor", 1)
-    rope.pop("partial_rotary_factor", None)
-    build = functools.partial(
-        GPTModel,
-        position_embedding_type="rope",
-        rotary_base=base,
-        rope_scaling=None if rope["rope_type"] == "default" else rope,
-    )
+    length = options.get("max_position_embeddings", 2048)
+    build = functools.partial(GPTModel, position_embedding_type="rope", **_rotary(options, length))
     modules: dict[str, str | tuple[str, ...]] = {
         "embedding.word_embeddings": "embed_tokens",
         "decoder.layers.{}.self_attention.input_norm": "layers.{}.input_layernorm",
@@ -135,7 +143,24 @@ def _llama(options: Options) -> Blueprint:
         "decoder.final_norm": "norm",
     }
     tied = options.get("tie_word_embeddings", False)
-    return Blueprint(config, build, tied, modules, options.get("max_position_embeddings", 2048))
+    return Blueprint(config, options.size("vocab_size", 32000), build, tied, modules, length)
+
+
+def _rotary(options: Options, length: int) -> dict[str, Any]:
+    # transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters.
+    rope = Options(dict(options.get("rope_scaling") or options.get("rope_parameters", {})))
+    rope.require("partial_rotary_factor", 1)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    check_choice("rope_type", kind, ("default", *SCALING_KEYS))
+    scaling = {name: rope.get(name) for name in SCALING_KEYS.get(kind, ())}
+    if (original := "original_max_position_embeddings") in scaling:
+        scaling[original] = options.get(original, rope.get(original, length))
+    if missing := sorted(name for name in scaling if scaling[name] is None):
+        raise ValueError(f"{kind} rope scaling lacks {', '.join(missing)}")
+    return {
+        "rotary_base": rope.get("rope_theta", options.get("rope_theta", 10000)),
+        "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
+    }
 
 
 def _qkv(attention: str) -> tuple[str, ...]:
@@ -168,11 +193,11 @@ def _mamba2(options: Options) -> Blueprint:
     options.require("hidden_act", "silu", "swish")
     options.require("rms_norm", True)
     config = TransformerConfig(
-        options["num_hidden_layers"],
-        options["hidden_size"],
+        options.size("num_hidden_layers", 64),
+        options.size("hidden_size", 4096),
         normalization="RMSNorm",
         layernorm_epsilon=options.get("layer_norm_epsilon", 1e-5),
-        mamba_num_heads=options["num_heads"],
+        mamba_num_heads=options.size("num_heads", 128),
         mamba_head_dim=options.get("head_dim", 64),
         mamba_num_groups=options.get("n_groups", 8),
         mamba_state_dim=options.get("state_size", 128),
@@ -184,9 +209,8 @@ def _mamba2(options: Options) -> Blueprint:
     )
     build = functools.partial(MambaModel, mamba_stack_spec=mamba_stack_spec)
     tied = options.get("tie_word_embeddings", False)
-    return Blueprint(
-        config, build, tied, _HYBRID_MODULES, _MAMBA2_MAX_SEQUENCE_LENGTH, branches="M"
-    )
+    vocab_size, length = options.size("vocab_size", 32768), _MAMBA2_MAX_SEQUENCE_LENGTH
+    return Blueprint(config, vocab_size, build, tied, _HYBRID_MODULES, length, branches="M")
 
 
 _BLOCK_SYMBOLS = {
@@ -200,6 +224,13 @@ _BLOCK_SYMBOLS = {
 
 
 def _nemotron_h(options: Options) -> Blueprint:
+    options = options.with_aliases(
+        layers_block_type="layer_types",
+        n_groups="mamba_n_groups",
+        conv_kernel="mamba_d_conv",
+        use_conv_bias="mamba_conv_bias",
+        time_step_limit="mamba_dt_limit",
+    )
     options.require("mamba_hidden_act", "silu", "swish")
     options.require("sliding_window", None)
     options.require("attention_bias", False)
@@ -209,41 +240,41 @@ def _nemotron_h(options: Options) -> Blueprint:
         for block in blocks:
             check_choice("layers_block_type", block, _BLOCK_SYMBOLS)
         pattern = "".join(_BLOCK_SYMBOLS[block] for block in blocks)
-    else:
-        pattern = options["hybrid_override_pattern"]
+    elif not (pattern := options.get("hybrid_override_pattern")):
+        raise ValueError("layers_block_type is missing, and so is hybrid_override_pattern")
     if "E" in pattern:
         raise ValueError("mixture-of-experts layers (moe, E) are not supported")
 
-    def either(old_name: str, name: str, default: Any) -> Any:
-        return options.get(old_name, options.get(name, default))
-
+    kv_heads = options.get("num_key_value_heads") if "num_key_value_heads" in options else 8
     config = TransformerConfig(
         len(pattern),
-        options["hidden_size"],
-        options["num_attention_heads"],
-        num_query_groups=options.get("num_key_value_heads"),
+        options.size("hidden_size", 4096),
+        options.size("num_attention_heads", 32),
+        num_query_groups=kv_heads,
         kv_channels=options.get("head_dim", options.get("attention_head_dim", 128)),
-        ffn_hidden_size=options["intermediate_size"],
+        ffn_hidden_size=options.size("intermediate_size", 21504),
         activation_func=options.activation("mlp_hidden_act", "relu2"),
         normalization="RMSNorm",
         layernorm_epsilon=options.get("layer_norm_epsilon", 1e-5),
         add_bias_linear=options.get("mlp_bias", False),
         add_attention_bias=False,
-        mamba_num_heads=options["mamba_num_heads"],
+        mamba_num_heads=options.size("mamba_num_heads", 128),
         mamba_head_dim=options.get("mamba_head_dim", 64),
-        mamba_num_groups=either("mamba_n_groups", "n_groups", 8),
+        mamba_num_groups=options.get("n_groups", 8),
         mamba_state_dim=options.get("ssm_state_size", 128),
-        mamba_conv_width=either("mamba_d_conv", "conv_kernel", 4),
-        mamba_conv_bias=either("mamba_conv_bias", "use_conv_bias", True),
+        mamba_conv_width=options.get("conv_kernel", 4),
+        mamba_conv_bias=options.get("use_conv_bias", True),
         mamba_proj_bias=options.get("use_bias", False),
-        mamba_dt_limit=tuple(either("mamba_dt_limit", "time_step_limit", (0.0, math.inf))),
+        mamba_dt_limit=tuple(options.get("time_step_limit", (0.0, math.inf))),
         fp32_residual_connection=options.get("residual_in_fp32", False),
     )
     build = functools.partial(
         MambaModel, mamba_stack_spec=mamba_stack_spec, hybrid_override_pattern=pattern
     )
-    tied, length = options.get("tie_word_embeddings", False), options["max_position_embeddings"]
-    return Blueprint(config, build, tied, _HYBRID_MODULES, length, branches=pattern)
+    tied = options.get("tie_word_embeddings", False)
+    length = options.get("max_position_embeddings", 4096)
+    vocab_size = options.size("vocab_size", 131072)
+    return Blueprint(config, vocab_size, build, tied, _HYBRID_MODULES, length, branches=pattern)
 
 
 _ARCHITECTURES = {"gpt2": _gpt2, "llama": _llama, "mamba2": _mamba2, "nemotron_h": _nemotron_h}
@@ -256,4 +287,4 @@ def read_blueprint(options: Options) -> Blueprint:
     for name in options.get("architectures", []):
         if not name.endswith(("ForCausalLM", "Model")):
             raise ValueError(f"architectures names {name}, which is not a causal language model")
-    return _ARCHITECTURES[options["model_type"]](options)
+    return _ARCHITECTURES[options.get("model_type")](options)

@@ -14,7 +14,7 @@ from .._binding import Tensor
 from .._checks import check_choice, check_real
 from ..ops.gpu.for_layers import rotary_angles
 
-_SCALING_KEYS = {
+SCALING_KEYS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
 }
@@ -44,8 +44,8 @@ class Rotary:
 def _scaled(
     frequencies: NDArray[np.float32], rope_type: str | None = None, **options: float
 ) -> NDArray[np.float32]:
-    check_choice("rope_type", rope_type, _SCALING_KEYS)
-    if options.keys() != (wanted := _SCALING_KEYS[str(rope_type)]):
+    check_choice("rope_type", rope_type, SCALING_KEYS)
+    if options.keys() != (wanted := SCALING_KEYS[str(rope_type)]):
         raise ValueError(f"{rope_type} rope scaling takes {sorted(wanted)}, got {sorted(options)}")
     for name, value in options.items():
         check_real(name, value, 1e-6, math.inf)

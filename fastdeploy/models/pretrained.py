@@ -66,9 +66,8 @@ def load_pretrained(
 
 def blueprint_of(checkpoint: Checkpoint) -> Blueprint:
     try:
-        options = Options(checkpoint.config)
-        blueprint = read_blueprint(options)
-        check_int("vocab_size", options["vocab_size"], 1)
+        blueprint = read_blueprint(Options(checkpoint.config))
+        check_int("vocab_size", blueprint.vocab_size, 1)
         check_int("the longest sequence", blueprint.max_sequence_length, 1)
     except (TypeError, ValueError) as error:
         raise ValueError(f"config.json of {checkpoint.name}: {error}") from None
@@ -99,13 +98,13 @@ def _load(
     checksum = zlib.crc32(repr(checkpoint.config).encode(errors="replace"))
     agreement.require_same(**{"the checksum of config.json": checksum, "dtype": dtype})
     kinds = {mamba_stack_spec[symbol] for symbol in blueprint.branches}
-    check_split(config, kinds, checkpoint.config["vocab_size"])  # before the weights are fetched
+    check_split(config, kinds, blueprint.vocab_size)  # before the weights are fetched
     tensors = checkpoint.tensors()
     stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _BUFFER.search(name)}
     tied = blueprint.tied and _merge_tied_head(stored, tensors, blueprint)
     model = blueprint.build(
         config,
-        vocab_size=checkpoint.config["vocab_size"],
+        vocab_size=blueprint.vocab_size,
         max_sequence_length=blueprint.max_sequence_length,
         share_embeddings_and_output_weights=tied,
     )

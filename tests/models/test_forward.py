@@ -127,6 +127,23 @@ def test_labels_give_each_tokens_loss():
     np.testing.assert_allclose(model(ids, labels=labels).numpy(), expected, atol=1e-5)
 
 
+def test_a_label_of_minus_100_has_no_loss():
+    model, ids, labels = tiny.gpt(), random_ids(2, 4), random_ids(2, 4, seed=1)
+    expected = model(ids, labels=labels).numpy()
+    labels[0, :2] = labels[1, 3] = -100
+    expected[0, :2] = expected[1, 3] = 0
+    np.testing.assert_array_equal(model(ids, labels=labels).numpy(), expected)
+
+
+def test_the_loss_is_accurate_over_a_large_vocabulary():
+    model = tiny.scrambled(GPTModel(tiny.gpt().config, 150_000, 8))
+    ids, labels = random_ids(2, 8), random_ids(2, 8, seed=1) * 1500
+    model.decoder.final_norm.weight.scale_(3)
+    logprobs = log_softmax(model(ids).numpy().astype("float64"), axis=-1)
+    expected = -np.take_along_axis(logprobs, labels.numpy()[..., None], -1)[..., 0]
+    np.testing.assert_allclose(model(ids, labels=labels).numpy(), expected, rtol=0, atol=3e-6)
+
+
 def test_a_float32_residual_changes_nothing_in_float32():
     model, ids = tiny.gpt(), random_ids(2, 4)
     other = GPTModel(dataclasses.replace(model.config, fp32_residual_connection=True), 100, 16)
