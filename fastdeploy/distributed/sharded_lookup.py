@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
 
 import paddle
 
@@ -16,7 +15,7 @@ from ..ops.gpu import (
     embedding_norms,
     embedding_renorm,
 )
-from ..ops.gpu.lookup_gradient import needs_gradient
+from ..ops.gpu.lookup_gradient import apply_linear, needs_gradient, without_padding
 from . import collectives
 from .agreement import Agreement
 from .lookup_checks import check_ids, read_options
@@ -48,9 +47,26 @@ def sharded_lookup(
     lookup = (_ByColumn if layout.dim else _ByRow)(weight, everyones, counts, options.padding_idx)
     if options.max_norm is not None and not is_empty(everyones):
         lookup.renorm(local, options.max_norm, options.norm_type)
-    if zero_padding and options.padding_idx is not None:
-        lookup.drop_padding()
-    return _Differentiated.apply(local, lookup, [*ids.shape, layout.shape[1]])
+    shape = [*ids.shape, layout.shape[1]]
+
+    def agree(name: str, gradient: Tensor) -> None:
+        # A rank that skipped this pass meets it with its next call, and both learn of it.
+        with Agreement(name, group) as agreement:
+            agreement.require_same(weight=layout, counts=counts, dtype=gradient.dtype)
+
+    def forward(table: Tensor, zero_padding: bool = zero_padding) -> Tensor:
+        wanted = without_padding(everyones, options.padding_idx if zero_padding else None)
+        return reshape(lookup.forward(wanted, table), shape)
+
+    def backward(out_grad: Tensor) -> Tensor:
+        agree("embedding's backward pass", out_grad)
+        return lookup.backward(reshape(out_grad, [flat.shape[0], shape[-1]]))
+
+    def second_backward(table_grad: Tensor) -> Tensor:
+        agree("embedding's second backward pass", table_grad)
+        return forward(table_grad, zero_padding=True)
+
+    return apply_linear(local, forward, backward, second_backward)
 
 
 class _Lookup(ABC):
@@ -65,17 +81,12 @@ class _Lookup(ABC):
         self.spans = [self.layout.span(rank) for rank in range(len(counts))]
         self.span = self.spans[self.rank]
 
-    def drop_padding(self) -> None:
-        if not is_empty(self.ids):
-            nowhere = paddle.full_like(self.ids, -1)
-            self.ids = paddle.where(self.ids == self.padding_idx, nowhere, self.ids)
-
     @abstractmethod
     def renorm(self, local: Tensor, max_norm: float, norm_type: float) -> None: ...
 
     @abstractmethod
-    def forward(self, local: Tensor) -> Tensor:
-        """The rows of this rank's ids."""
+    def forward(self, ids: Tensor, local: Tensor) -> Tensor:
+        """The rows of this rank's part of `ids`, which are the call's, perhaps without padding."""
 
     @abstractmethod
     def backward(self, out_grad: Tensor) -> Tensor:
@@ -86,9 +97,9 @@ class _ByRow(_Lookup):
     def renorm(self, local: Tensor, max_norm: float, norm_type: float) -> None:
         embedding_renorm(self.ids, local, max_norm, norm_type, self.span.start)
 
-    def forward(self, local: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, local: Tensor) -> Tensor:
         # One rank holds each row and the rest give zeros, so the sum is exact in any dtype.
-        rows = embedding_gather(self.ids, local, self.span.start)
+        rows = embedding_gather(ids, local, self.span.start)
         return collectives.reduce_scatter_rows(rows, self.counts, self.group)
 
     def backward(self, out_grad: Tensor) -> Tensor:
@@ -108,8 +119,8 @@ class _ByColumn(_Lookup):
         norms = embedding_norms(rows, parts.transpose([1, 0]), norm_type or 1)
         embedding_renorm(ids, local, max_norm, norms=norms)
 
-    def forward(self, local: Tensor) -> Tensor:
-        columns = embedding_gather(self.ids, local)
+    def forward(self, ids: Tensor, local: Tensor) -> Tensor:
+        columns = embedding_gather(ids, local)
         blocks = collectives.all_to_all(
             [cut(columns, span) for span in spans(self.counts)],
             lambda holder, asker: [self.counts[asker], len(self.spans[holder])],
@@ -125,19 +136,3 @@ class _ByColumn(_Lookup):
         )
         rows = self.layout.shape[0]
         return embedding_gather_backward(self.ids, join(blocks), rows, 0, self.padding_idx)
-
-
-class _Differentiated(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, lookup: _Lookup, shape: list[int]) -> Tensor:
-        ctx.lookup = lookup
-        return reshape(lookup.forward(local.detach()), shape)
-
-    @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> Tensor:
-        lookup = ctx.lookup
-        # A rank that skipped this pass meets it with its next call, and both learn of it.
-        with Agreement("embedding's backward pass", lookup.group) as agreement:
-            agreement.require_same(weight=lookup.layout, counts=lookup.counts, dtype=out_grad.dtype)
-            out_grad = reshape(out_grad, [lookup.counts[lookup.rank], lookup.layout.shape[1]])
-        return lookup.backward(out_grad)

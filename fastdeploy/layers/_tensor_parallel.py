@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
@@ -12,7 +11,7 @@ from .._binding import Tensor
 from ..distributed import collectives
 from ..distributed.agreement import Agreement, describe
 from ..distributed.pieces import chunk, copy, pad_rows
-from ..ops.gpu.lookup_gradient import gather, needs_gradient
+from ..ops.gpu.lookup_gradient import apply_linear, gather, needs_gradient
 from ._weights import Weights
 
 
@@ -50,8 +49,12 @@ class TensorParallelEmbedding(paddle.nn.Layer):
                 return rows
             # Different ids would be summed into rows of nobody's, with no other sign.
             agreement.require_same(ids=describe(ids))
-        total = _Sum.apply if needs_gradient(rows) else collectives.all_reduce
-        return total(rows, self._paddle_group())
+        group = self._paddle_group()
+        if not needs_gradient(rows):
+            return collectives.all_reduce(rows, group)
+        # Every rank computes the same loss from the sum, so each already has the whole gradient.
+        # Autograd refuses a write to a tensor that passes through it, hence the copies.
+        return apply_linear(rows, lambda part: collectives.all_reduce(copy(part), group), copy)
 
     def _paddle_group(self) -> collectives.Group:
         group = getattr(self.process_group, "paddle_group", None)
@@ -83,15 +86,3 @@ def _read_block(name: str, weights: Weights, agreement: Agreement | None) -> tup
     if agreement is not None:
         agreement.require_same(shape=shape, dtype=rows.dtype)
     return rows, span
-
-
-class _Sum(paddle.autograd.PyLayer):
-    """Every rank computes the same loss from the sum, so each already has the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: collectives.Group) -> Tensor:
-        return collectives.all_reduce(copy(rows), group)  # autograd refuses a write to `rows`
-
-    @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> Tensor:
-        return out_grad

@@ -296,6 +296,23 @@ class FaultTest(unittest.TestCase):
         with self.assertRaisesRegex(Exception, "the call must be the same on every rank"):
             layer(ids) if stray else out.sum().backward()
 
+    @on_ranks
+    def test_gradients_of_gradients(self):
+        ids = random_ids([(3, 2), (2,), (1,), (7,)], 8)
+
+        def gradient(layer, table, batch):
+            loss = layer(tensors.put(batch)).pow(3).sum()
+            (first,) = paddle.grad(loss, table, create_graph=True)
+            (loss + (first + 1).square().sum()).backward()
+            return table.grad.numpy()
+
+        dense = holding(random_table(8, 4), Embedding(8, 4, padding_idx=5))
+        expected = gradient(dense, dense.weight, np.concatenate([x.ravel() for x in ids]))
+        for dim in [0, 1]:
+            layer = sharded(dim, padding_idx=5)
+            actual = gradient(layer, layer.weight.local, ids[dist.get_rank()])
+            np.testing.assert_allclose(actual, my_chunk(expected, dim, ORDERS[1]), rtol=1e-5)
+
     @on_ranks(dying=2)
     def test_a_dead_rank_ends_the_others_with_an_error(self):
         layer, start = sharded(1), time.monotonic()

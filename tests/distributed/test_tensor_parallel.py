@@ -127,6 +127,16 @@ class OnRanksTest(FilesTest):
             self.assertEqual(layer(paddle.zeros([0], "int64")).shape, [0, 3])
 
     @on_ranks
+    def test_gradients_of_gradients(self):
+        """Each rank adds the squares of its own gradient, and the loss mixes the ranks' rows."""
+        layer = self.layer(counting_table(4, 1))
+        loss = layer(paddle.to_tensor([0, 3, 3])).sum().square()
+        (gradient,) = paddle.grad(loss, layer.weight, create_graph=True)
+        gradient.square().sum().backward()
+        # With s = w0 + 2 w3 = 9, the gradient is 2 s [1, 0, 0, 2], whose squares sum to 20 s^2.
+        self.assertEqual(layer.weight.grad.tolist(), [[360 * [1, 0, 0, 2][dist.get_rank()]], [0]])
+
+    @on_ranks
     def test_within_a_group_and_with_a_stand_in(self):
         table, ids = counting_table(5, 1), paddle.to_tensor([4, 2, 0])
         layers = [TensorParallelEmbedding("", stand_in(table, dist.get_rank(), 4))]

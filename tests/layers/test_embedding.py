@@ -41,6 +41,31 @@ class AgainstPyTorchTest(unittest.TestCase):
                     np.testing.assert_allclose(a.numpy(), b.detach(), rtol=3e-6)
                 np.testing.assert_array_equal(ours.weight.grad.numpy(), theirs.weight.grad)
 
+    def test_gradients_of_gradients(self):
+        for padding_idx, expected in (None, [10, 0, 108]), (2, [10, 0, 0]):
+            layer = Embedding(3, 1, padding_idx)
+            layer.weight.set_value(np.float32([[1], [2], [3]]))
+            loss = layer(paddle.to_tensor([0, 2, 2])).square().sum()
+            (gradient,) = paddle.grad(loss, layer.weight, create_graph=True)
+            (loss + gradient.square().sum()).backward()
+            self.assertEqual(layer.weight.grad.flatten().tolist(), expected)
+
+    def test_three_orders_of_gradient_of_rows_that_mix(self):
+        """The padding row's gradient is dropped at each order, and does not leak to other rows."""
+        table = np.float32([[0.5], [-1], [0.25]])
+        ours, theirs = Embedding(3, 1, 1), torch.nn.Embedding(3, 1, 1)
+        ours.weight.set_value(table)
+        theirs.weight.data = torch.tensor(table)
+
+        def third(layer, tensor, grad):
+            value = layer(tensor([0, 1, 2, 2])) * layer(tensor([1, 2, 0, 0]))
+            for _ in range(3):
+                (value,) = grad(((value + 1) * value).sum(), layer.weight, create_graph=True)
+            return value.tolist()
+
+        expected = third(theirs, torch.tensor, torch.autograd.grad)
+        np.testing.assert_allclose(third(ours, paddle.to_tensor, paddle.grad), expected, rtol=1e-5)
+
     def test_a_new_table_is_standard_normal_but_for_its_padding_row(self):
         paddle.seed(0)
         layer = Embedding(200, 100, padding_idx=-1)
