@@ -5,13 +5,16 @@ import math
 import os
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from fastdeploy import LLM
+from fastdeploy.engine._loop import Loop
 from tests.engine.test_generate import LONG, MIXED, PROMPTS
 
 
@@ -22,6 +25,8 @@ def test_ctrl_c_at_any_point(kind, drafts, folder_of):
     expected = llm.generate(PROMPTS[:3], params)
     for count in itertools.count(5, 97):
         calls = itertools.count()
+        bystander = llm.stream(PROMPTS[1], params)
+        next(bystander)
 
         def interrupt(frame, event, argument, calls=calls, count=count):
             if event == "call" and next(calls) == count:
@@ -35,6 +40,7 @@ def test_ctrl_c_at_any_point(kind, drafts, folder_of):
             break
         except KeyboardInterrupt:
             assert llm.generate(PROMPTS[:3], params) == expected
+            assert [item.result for item in bystander if item.result] == expected[1:2]
         finally:
             sys.setprofile(None)
             signal.signal(signal.SIGINT, handler)
@@ -60,6 +66,39 @@ def test_threads_share_an_llm(folder_of):
     with ThreadPoolExecutor(4) as pool:
         results = [result for (result,) in pool.map(llm.generate, PROMPTS, MIXED)]
     assert results == llm.generate(PROMPTS, MIXED)
+
+
+def test_threads_share_steps(llm):
+    """No step runs until all four threads have queued their prompts."""
+    barrier, advance = threading.Barrier(4), Loop.advance
+    waited = threading.local()
+
+    def advance_together(loop):
+        if not vars(waited).setdefault("already", False):
+            waited.already = True
+            barrier.wait()
+        advance(loop)
+
+    with (
+        mock.patch.object(Loop, "advance", advance_together),
+        mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        list(pool.map(llm.generate, "abcd", [LONG] * 4))
+    assert [call.args[0].shape[0] for call in head.call_args_list] == [4] * LONG.max_tokens
+
+
+def test_an_iterator_that_is_dropped_or_left_unread_holds_up_nobody(llm):
+    llm.max_num_seqs = 1
+    llm.stream([]).close()
+    llm.stream("a").close()
+    unread, dropped = llm.stream(["a"] * 50, replace(LONG, max_tokens=2)), llm.stream("b", LONG)
+    next(unread), next(dropped)
+    del dropped
+    with mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head:
+        llm.generate("c", replace(LONG, max_tokens=3))
+    assert head.call_count == 3
+    assert sum(item.result is not None for item in unread) == 50
 
 
 @pytest.mark.skipif(not os.environ.get("FASTDEPLOY_TEST_LONG"), reason="set FASTDEPLOY_TEST_LONG=1")

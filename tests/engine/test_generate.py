@@ -245,6 +245,14 @@ def test_bad_calls(llm):
         {"allowed_token_ids": []},
         {"logit_bias": {1: math.inf}},
         {"logprobs": 1025},
+        {"prompt_logprobs": -1},
+        {"n": 0},
+        {"json_schema": 3},
+        {"regex": "a", "choices": ["a"]},
+        {"choices": []},
+        {"choices": [1]},
+        {"bad_words": [""]},
+        {"no_repeat_ngram_size": -1},
     ],
     ids=str,
 )
@@ -256,7 +264,7 @@ def test_bad_sampling_params(options):
 def test_ids_need_no_tokenizer(llm, folder_of, tmp_path):
     folder = shutil.copytree(folder_of("llama"), tmp_path / "bare")
     (folder / "tokenizer.json").write_text("{")
-    with pytest.raises(ValueError, match=r"cannot read .*tokenizer\.json"):
+    with pytest.raises(ValueError, match=r"tokenizer\.json is not valid JSON"):
         LLM(folder)
     (folder / "tokenizer.json").unlink()
     bare = LLM(folder)

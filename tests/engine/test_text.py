@@ -45,3 +45,18 @@ def test_a_character_comes_whole_and_a_cut_one_is_marked():
     a, *world = tokenizer.encode("a世界").ids
     assert pieces(tokenizer, [a], world[:5]) == ["", "", "世", "", "\ufffd"]
     assert pieces(tokenizer, [a, world[0]], world[1:3]) == ["", "世"]
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_the_replacement_character_itself_is_not_held_back(make):
+    tokenizer = make()
+    ids = tokenizer.encode("a" + "\ufffd" * 3 + "a").ids
+    assert pieces(tokenizer, ids[:1], ids[1:]) == ["", "", "\ufffd"] * 3 + ["a"]
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_bytes_that_begin_no_character_flow_too(make):
+    tokenizer = make()
+    a, _, stray, _ = tokenizer.encode("a世").ids
+    new = pieces(tokenizer, [a], [stray] * 9)
+    assert "".join(new) == "\ufffd" * 9 and all(new[3:])
