@@ -2,8 +2,12 @@
 // small call, holds the interpreter, and copies strided inputs, losing writes made in place.
 #include "bindings/paddle_tensor.h"
 #include "bindings/python.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/utils/pybind.h"
+
+// This leaves out a file of further methods, which the wheel of Paddle 2.6 lacks.
+#define PADDLE_WITH_CUSTOM_KERNEL
+#include "paddle/phi/core/dense_tensor.h"
+#undef PADDLE_WITH_CUSTOM_KERNEL
 
 namespace fd {
 namespace {
@@ -62,6 +66,13 @@ py::tuple split(std::string_view name, const py::tuple& values, const py::object
   }
 }
 
+// In Paddle 2.6 the accessor of a tensor's memory is among the methods that are left out above.
+struct Memory : phi::DenseTensor {
+  static long count_users(const phi::TensorBase& dense) {
+    return (static_cast<const phi::DenseTensor&>(dense).*&Memory::holder_).use_count();
+  }
+};
+
 // Whether nothing but this entry of a dict reaches a tensor: no other name, view or export of it.
 bool is_unshared(const py::dict& holder, const py::str& key) {
   PyObject* const object = PyDict_GetItem(holder.ptr(), key.ptr());
@@ -69,7 +80,7 @@ bool is_unshared(const py::dict& holder, const py::str& key) {
     return false;
   const paddle::Tensor& tensor = reinterpret_cast<paddle::pybind::TensorObject*>(object)->tensor;
   return tensor.is_dense_tensor() && tensor.impl().use_count() == 1 &&
-         static_cast<const phi::DenseTensor&>(*tensor.impl()).Holder().use_count() <= 1;
+         Memory::count_users(*tensor.impl()) <= 1;
 }
 
 }  // namespace
