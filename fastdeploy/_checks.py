@@ -18,7 +18,7 @@ def check_real(name: str, value: object, low: float, high: float) -> None:
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
 from fastdeploy.ops.gpu import sample, top_k_renorm_probs, verify_drafts
-from fastdeploy.reference._clocks import philox
+from fastdeploy.reference._clocks import clocks, philox
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends, on_kernels
 
 INF, NAN = np.inf, np.nan
@@ -37,13 +37,32 @@ class Cuts(SampleTest):
         ]:
             self.check(sample, rows.astype(dtype), temperature=0.8, seed=7, position=3, **options)
 
+    def assert_top_k_ends_at(self, rows, tokens, ranks, seeds):
+        """Each token has its seed's least clock, so at a huge temperature it wins if it is kept."""
+        options = dict(temperature=1e30, seed=seeds)
+        self.assert_same(self.check(sample, rows, top_k=ranks, **options), tokens)
+        self.assertFalse((self.check(sample, rows, top_k=ranks - 1, **options) == tokens).any())
+
     @on_kernels
     def test_every_k_keeps_exactly_k(self):
-        """At a huge temperature every kept token is as likely as any, the last one too."""
+        ranks = i64([2, 3, 4, 50, 51, 64, 65, 66, 140, 141, 142, 1024, 1025, 1026, 2048, 2049])
+        ranks = np.append(ranks, [2050, 5000, 5001, 8999, 9000])
+        seeds = np.arange(len(ranks))
+        tokens = i64([clocks(np.arange(9000), int(seed), 0, 0).argmin() for seed in seeds])
+        rows = -f32([self.rng.permutation(9000) + 1 for _ in ranks])
+        for row, token, rank in zip(rows, tokens, ranks, strict=True):
+            row[row == -rank], row[token] = row[token], -rank
+        self.assert_top_k_ends_at(rows, tokens, ranks, seeds)
+
+    @on_kernels
+    def test_a_k_among_ties_keeps_exactly_k(self):
+        seeds = np.arange(12)
+        tokens = i64([clocks(np.arange(9000), int(seed), 0, 0).argmin() for seed in seeds])
         rows = np.repeat(flat_rows(1, 9000).round(1), 12, axis=0)
-        top_k = i64([2, 3, 50, 64, 65, 140, 141, 1024, 1025, 5000, 8999, 9000])
-        self.check(sample, rows, top_k=top_k, temperature=1e4, seed=2)
-        self.check(sample, rows, top_k=top_k, top_p=0.7, seed=3)
+        rows[::3] = 0
+        ranks = np.argsort(np.argsort(-rows, kind="stable"))[seeds, tokens] + 1
+        self.assert_top_k_ends_at(rows, tokens, ranks, seeds)
+        self.check(sample, rows, top_k=ranks, top_p=0.7, seed=3)
 
     @on_kernels
     def test_a_large_k_in_rows_that_mislead_a_sample(self):
@@ -112,6 +131,16 @@ class Cuts(SampleTest):
         self.assertEqual(self.drawn([1, 2, 1.99], temperature=1e-44), {1})
         self.assertEqual(self.drawn([1, -INF, 900], temperature=3e38), {0, 2})
         self.assertEqual(self.greedy([[1e-45, 3e-45, -1e-45]]), [1])
+
+    @on_kernels
+    def test_only_logits_over_temperature_matter(self):
+        """Scaling by a power of two is exact, down to the least float and up to the largest."""
+        rows = np.tile(f32([-3, 1, 3, 0, 2, -INF]), (60, 1))
+        for cuts in [{}, dict(top_p=0.8), dict(top_k=4), dict(min_p=0.3)]:
+            expected = self.check(sample, rows, temperature=3, seed=1, **cuts)
+            for scale in [2.0**-149, 2.0**-131, 2.0**-127, 2.0**120, 2.0**126]:
+                ids = self.call(sample, rows * scale, temperature=3 * scale, seed=1, **cuts)
+                self.assert_same(ids, expected, f"{scale} and {cuts}")
 
 
 class Edits(SampleTest):
@@ -326,6 +355,17 @@ class Inputs(SampleTest):
             self.assertEqual(
                 self.check(sample, logits, seed=0, **{name: per_row}).tolist(), [-1, 1]
             )
+
+    @on_backends("numpy")
+    def test_a_message_gives_the_number_that_was_refused(self):
+        for name, value, shown in [
+            ("top_p", 1.0000001, "1.0000001"),
+            ("min_p", -0.1, "-0.1"),
+            ("temperature", -1234567.5, "-1234567.5"),
+            ("temperature", 1e39, r"inf \(as a float32\)"),
+            ("repetition_penalty", 1e-50, r"0 \(as a float32\)"),
+        ]:
+            self.assert_refused(ValueError, f"got {shown}$", sample, f32([[0]]), **{name: value})
 
     @on_backends()
     def test_refusals(self):

@@ -51,6 +51,14 @@ class Logprobs(OpTest):
         self.assert_refused(ValueError, "0 to 1024, got 1025", sample_with_logprobs, logits, 1025)
         self.assert_refused(TypeError, "'topk'", sample_with_logprobs, logits, 1, topk=3)
 
+    @on_backends("numpy")
+    def test_a_bad_count_is_refused_before_a_seed_is_drawn(self):
+        before = np.random.get_state()
+        for error, count in [(ValueError, 1025), (ValueError, -1), (TypeError, 2.0)]:
+            message = "sample_with_logprobs: num_logprobs must"
+            self.assert_refused(error, message, sample_with_logprobs, flat_rows(1, 9), count)
+        np.testing.assert_equal(np.random.get_state(), before)
+
 
 class ProcessedLogprobs(OpTest):
     def described(self, logits, count, **options):
@@ -74,6 +82,14 @@ class ProcessedLogprobs(OpTest):
         edits = dict(repetition_penalty=1.3, output_ids=np.argsort(-rows)[:, :30:3])
         for options in [dict(top_p=0.9), dict(top_k=50, top_p=0.9), dict(top_k=3000, min_p=1e-3)]:
             self.described(rows, 20, temperature=0.8, **options, **edits)
+
+    @on_kernels
+    def test_extreme_options(self):
+        for temperature in [3e38, 1e-39]:
+            result = self.described(f32([[1, 0, -1]]) * temperature, 3, temperature=temperature)
+            np.testing.assert_allclose(result.top_logprobs + 0.407606, [[0, -1, -2]], atol=1e-5)
+        result = self.described(f32([[0, -92, -93]]), 3, min_p=1e-40)  # e^-92.1
+        self.assertEqual(result.top_ids.tolist(), [[0, 1, -1]])
 
     @on_kernels
     def test_a_cut_among_ties(self):

@@ -13,7 +13,7 @@ struct DrawOptions {
   FD_SHARED bool is_greedy() const { return temperature == 0 || top_p == 0 || top_k == 1; }
 
   FD_SHARED float least_log_weight() const {
-    return min_p < kSmallestNormal ? -kInfinity : exact_log2(min_p);
+    return min_p == 0 ? -kInfinity : exact_log2<32>(min_p * 0x1p32f);  // min_p may be subnormal
   }
 
   // Only this case weighs the whole row, which is worth sharing among GPU blocks.

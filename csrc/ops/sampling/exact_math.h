@@ -90,13 +90,13 @@ FD_SHARED Real log2_ratio(Real s) {
   return s * (2.88539008f + q * (0.961796694f + q * high));
 }
 
-// For a positive, normal x.
-template <class Real>
+// log2(x / 2^kShift), for a positive, normal x.
+template <int kShift = 0, class Real>
 FD_SHARED Real exact_log2(Real x) {
   constexpr int32_t kRootOfHalf = 0x3f3504f3;
   const IntOf<Real> exponent = (bit_cast<IntOf<Real>>(x) - kRootOfHalf) >> 23;
   const Real rest = bit_cast<Real>(bit_cast<IntOf<Real>>(x) - (exponent << 23));
-  return to_real<Real>(exponent) + log2_ratio((rest - 1.0f) / (rest + 1.0f));
+  return to_real<Real>(exponent - kShift) + log2_ratio((rest - 1.0f) / (rest + 1.0f));
 }
 
 inline constexpr float kSmallestNormal = 0x1p-126f;

@@ -15,7 +15,10 @@ struct Distribution {
 
   FD_SHARED float logprob(Key key) const {
     if (key < floor) return -kInfinity;
-    return (key == best ? 0 : (value_of(key) - value_of(best)) / temperature) - log_total;
+    // Halves cannot overflow, and a huge temperature may bring their difference back into range.
+    const float part = value_of(key) - value_of(best) == -kInfinity ? 0.5f : 1;
+    const float gap = value_of(key) * part - value_of(best) * part;
+    return (key == best ? 0 : gap / (temperature * part)) - log_total;
   }
 };
 

@@ -64,17 +64,24 @@ struct LogitWeights {
   template <class Real>
   using Sum = ExactSum<Real>;
 
-  float best, scale;
+  // A log weight is (value - best) * log2(e) / temperature. At an extreme temperature the factor or
+  // the difference would not fit a float, so `prescale`, a power of two, takes a part of the
+  // factor.
+  float best, prescale = 1, scale;
 
   FD_SHARED LogitWeights(float best, float temperature) : best(best) {
-    const double exact = 1.4426950408889634 / temperature;
-    scale =
-        static_cast<float>(greater<double>(lesser<double>(exact, kLargestFloat), kSmallestNormal));
+    if (temperature > 0x1p120f) prescale = 0.25f;
+    // Beside a larger best, every other value is too far away to have a weight, at either scale.
+    if (temperature < kSmallestNormal && best > -1 && best < 1) prescale = 0x1p32f;
+    const double exact = 1.4426950408889634 / (static_cast<double>(temperature) * prescale);
+    scale = static_cast<float>(lesser<double>(exact, kLargestFloat));
   }
 
   template <class Real>
   FD_SHARED Real log_weight(Real value) const {
-    return (value - best) * scale;
+    if (prescale != 1) [[unlikely]]
+      value *= prescale;
+    return (value - best * prescale) * scale;
   }
 
   template <class Real>
@@ -98,7 +105,7 @@ struct LogitWeights {
     return bit_cast<Real>(to_integer(greater(exponent, Real{}) * 0x1p23f));
   }
 
-  FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale); }
+  FD_SHARED Key likely_floor() const { return floor_at(best - kLikelyBits / scale / prescale); }
 };
 
 struct ProbabilityWeights {

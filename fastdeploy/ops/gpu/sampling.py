@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..._binding import Tensor, call
+from ..._checks import check_int
+
+_MOST_LOGPROBS = 1024  # kMostRanked in csrc/ops/sampling/row.h
 
 
 # These are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a
@@ -61,8 +64,9 @@ def sample(
         top_k: Keeps exactly the first k tokens. None, or 0 or less, keeps all.
         top_p: Keeps a token if the mass ranked before it is less than this part of what top-k left.
         min_p: Keeps a token whose probability is at least this part of the largest.
-        seed: With a seed for each row, a row's token is the same in any batch and on any device.
-            One number gives each row its own stream. None draws from the framework's generator.
+        seed: With a seed for each row, a row's token is the same in any batch. That a GPU gives
+            the CPU's token is shown only in an emulator. One number gives each row its own stream.
+            None draws from the framework's generator.
         position: Selects a fresh draw for the same seed; usually the token's index.
         repetition_penalty: Divides the positive logits of ids in `prompt_ids` or `output_ids`, and
             multiplies the negative ones.
@@ -143,6 +147,9 @@ def sample_with_logprobs(
         >>> result.ids.tolist(), result.rank.tolist(), result.top_ids.tolist()
         ([1], [1], [[1, 2]])
     """
+    # Before the draw, which would take a seed from the generator.
+    if not isinstance(num_logprobs, bool):  # ops take a bool as 0 or 1
+        check_int("sample_with_logprobs: num_logprobs", num_logprobs, 0, _MOST_LOGPROBS)
     options = all_options("sample_with_logprobs", options)
     ids = call_sampler("sample", logits, options)[0]
     if processed:
