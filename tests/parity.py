@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import os
 import unittest
 from unittest import mock
@@ -88,6 +89,14 @@ def _reference_of(op):
     return getattr(reference, op.__name__, None) or getattr(reference._current, op.__name__)
 
 
+def result_dtype(op, arguments):
+    """What `op` gives where its reference keeps float64: its input's dtype, or else float32."""
+    first = _host(arguments.get(0, arguments.get(next(iter(inspect.signature(op).parameters)))))
+    follows_input = isinstance(first, np.ndarray) and first.dtype in FLOATS
+    follows_input &= not op.__name__.endswith("logprobs")
+    return first.dtype if follows_input else np.dtype(np.float32)
+
+
 def _digest(value):
     if not isinstance(value, np.ndarray):
         return repr(value)
@@ -127,19 +136,24 @@ class OpTest(unittest.TestCase):
         kwargs = {name: self.put(value) for name, value in kwargs.items()}
         return self.get(op(*map(self.put, args), **kwargs))
 
-    def assert_same(self, actual, expected, what="result", **tolerance):
-        """Equal bit for bit, or within `rtol` and `atol` if either is given."""
+    def assert_same(self, actual, expected, what="result", narrowed=np.float32, **tolerance):
+        """Equal bit for bit, or within `rtol` and `atol` if either is given.
+
+        The dtypes are equal too, but that with a tolerance an expected float64 means `narrowed`.
+        """
         if expected is None:
             return self.assertIsNone(actual, what)
         if isinstance(expected, list | tuple):
             for index, pair in enumerate(zip(actual, expected, strict=True)):
-                self.assert_same(*pair, f"{what} {index}", **tolerance)
+                self.assert_same(*pair, f"{what} {index}", narrowed, **tolerance)
             return
         self.assertEqual(actual.shape, expected.shape, what)
-        if tolerance and expected.dtype.kind not in "biu":
+        is_approximate = tolerance and expected.dtype.kind not in "biu"
+        is_wide = is_approximate and expected.dtype == np.float64
+        self.assertEqual(actual.dtype, narrowed if is_wide else expected.dtype, what)
+        if is_approximate:
             wide = [array.astype(np.float64) for array in (actual, expected)]
             return np.testing.assert_allclose(*wide, err_msg=what, **tolerance)
-        self.assertEqual(actual.dtype, expected.dtype, what)
         if self.backend.is_card:  # its arithmetic gives one NaN, whatever went in
             actual, expected = map(_with_one_nan, (actual, expected))
         bits = [array.view(f"i{array.itemsize}") for array in (actual, expected)]
@@ -162,7 +176,7 @@ class OpTest(unittest.TestCase):
         expected, theirs = self.references[call]
 
         actual = self.get(run(op, ours))
-        self.assert_same(actual, expected, **(tolerance or {}))
+        self.assert_same(actual, expected, "result", result_dtype(op, values), **(tolerance or {}))
         for key in arrays:
             self.assert_same(
                 self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {})

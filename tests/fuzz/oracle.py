@@ -13,7 +13,7 @@ from fastdeploy.ops import gpu
 from fastdeploy.ops.gpu import _current, for_layers
 from fastdeploy.reference import _current as current_references
 from fastdeploy.reference import _layers as layer_references
-from tests.parity import FLOATS, OpTest
+from tests.parity import FLOATS, OpTest, result_dtype
 
 WRAPPERS = vars(for_layers) | vars(_current) | vars(gpu)
 REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
@@ -55,10 +55,10 @@ def map_arrays(call, function):
 
 
 class OracleTest(OpTest):
-    def assert_close(self, name, actual, expected, what):
+    def assert_close(self, name, actual, expected, what, narrowed=np.float32):
         if isinstance(expected, list | tuple):
             for index, pair in enumerate(zip(actual, expected, strict=True)):
-                self.assert_close(name, *pair, f"{what} {index}")
+                self.assert_close(name, *pair, f"{what} {index}", narrowed)
         elif expected is None or actual.dtype not in FLOATS:
             self.assert_same(actual, expected, what)
         else:
@@ -69,7 +69,7 @@ class OracleTest(OpTest):
                 tolerance = dict(rtol=1e-5 + float(step.eps), atol=atol)
             if name in NETWORK_OPS:
                 expected = np.where(np.isfinite(expected), expected, actual)
-            self.assert_same(actual, expected, what, **tolerance)
+            self.assert_same(actual, expected, what, narrowed, **tolerance)
 
     def check_call(self, name, call, placed, may_refuse):
         """`call` has the NumPy arguments, and `placed` the back end's copies."""
@@ -91,6 +91,6 @@ class OracleTest(OpTest):
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             expected = REFERENCES[name](**copies)
-            self.assert_close(name, result, expected, "result")
+            self.assert_close(name, result, expected, "result", result_dtype(op, call))
             for key in arrays:
                 self.assert_close(name, self.get(placed[key]), copies[key], key)

@@ -49,8 +49,8 @@ class SequenceOpTests:
         theirs = arguments | {name: arguments[name].copy() for name in self.states}
         expected = getattr(reference, self.op.__name__)(**theirs)
         out, states = self.run_op(arguments)
-        self.assertEqual(out.dtype, arguments[self.packed[0]].dtype)
-        self.assert_same(out, expected, **tolerance(out.dtype))
+        dtype = arguments[self.packed[0]].dtype
+        self.assert_same(out, expected, narrowed=dtype, **tolerance(dtype))
         for name in self.states:
             allowed = {} if self.states_are_copies else tolerance(np.float32)
             self.assert_same(states[name], theirs[name], name, **allowed)
