@@ -7,6 +7,7 @@ dropping or misdirecting those of ours that write in place or draw a seed.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
 
 _SLICES = {"pd_op.slice", "pd_op.strided_slice"}
+# The releases whose `jit.save` is known to drop writes, and whose private pruner we know.
+_RELEASES_THAT_DROP_WRITES = ("3.0", "3.1", "3.2", "3.3")
 
 
 def trace_as_one_op(function: Callable[..., Any]) -> None:
@@ -142,12 +145,23 @@ def _keep_writes_on_export() -> None:
     """`jit.save` drops each op whose results reach no output, and with it any write in place.
 
     An op cannot opt out, so this makes `skip_prune_program=True` the rule for the programs that
-    hold such an op of ours. Other programs are pruned as before.
+    hold such an op of ours. Other programs are pruned as before, and other releases are left alone.
     """
+    release = f"{paddle.version.major}.{paddle.version.minor}"
+    if release not in _RELEASES_THAT_DROP_WRITES:
+        warnings.warn(
+            f"fastdeploy-ops does not know whether Paddle {release} keeps writes in place when it "
+            "exports a program. Pass skip_prune_program=True to paddle.jit.save",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return
+
     from paddle.static import pir_io
 
     prune = pir_io.pir_prune_with_input
 
+    @functools.wraps(prune)
     def prune_unless_written(program: Any, *args: Any) -> None:
         if not _writes_in_place(program.global_block()):
             prune(program, *args)

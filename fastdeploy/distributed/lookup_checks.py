@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.static.nn.control_flow import Assert
 
 from .._binding import Tensor
+from ..ops.gpu.for_layers import embedding_checked_ids
 
 
 class Options(NamedTuple):
@@ -42,11 +42,10 @@ def read_integer(what: str, value: Any) -> int:
 
 
 @paddle.jit.not_to_static
-def check_ids(ids: Tensor, table: Tensor, rows: int) -> None:
-    """On a GPU this waits for the ids."""
+def check_ids(ids: Tensor, table: Tensor, rows: int) -> Tensor:
+    """Returns the ids to look up. On a GPU this waits for them."""
     if not paddle.in_dynamic_mode():  # the program being traced checks them when it runs
-        Assert(((ids >= 0) & (ids < rows)).all(), [ids], name="embedding_ids_in_range")
-        return
+        return embedding_checked_ids(ids, rows)
     if not isinstance(ids, paddle.Tensor):
         raise TypeError(f"embedding: ids must be a Paddle tensor, got {type(ids).__name__}")
     if ids.dtype not in (paddle.int32, paddle.int64):
@@ -61,6 +60,7 @@ def check_ids(ids: Tensor, table: Tensor, rows: int) -> None:
         raise ValueError(
             f"embedding: ids must be 0 to {rows - 1}, got {values[tuple(index)]} at {index}"
         )
+    return ids
 
 
 def _read_number(name: str, value: Any) -> float:

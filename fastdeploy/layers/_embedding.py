@@ -47,7 +47,7 @@ def embedding(
     rows = weight.shape[0]
     # Unpacked at once, since the bytecode tracer can turn a named tuple into a plain one.
     padding_idx, max_norm, norm_type = read_options(rows, padding_idx, max_norm, norm_type)
-    check_ids(ids, weight, rows)
+    ids = check_ids(ids, weight, rows)
     if max_norm is not None:
         embedding_renorm(ids, weight, max_norm, norm_type)
     return gather(ids, weight, 0, padding_idx)

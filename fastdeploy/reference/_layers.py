@@ -12,6 +12,12 @@ def _plus(x: Array, bias: Array | None) -> Array:
     return x.astype(np.float64) + (0 if bias is None else bias.astype(np.float64).ravel())
 
 
+def embedding_checked_ids(ids: Array, rows: int) -> Array:
+    if not all(0 <= each < rows for each in ids.ravel().tolist()):
+        raise ValueError(f"embedding_checked_ids: ids must be 0 to {rows - 1}")
+    return ids.astype(np.int64)
+
+
 def activate(x: Array, bias: Array | None, activation: str, *, gated: bool = False) -> Array:
     y = _plus(x, bias)
     a, linear = np.split(y, 2, axis=1) if gated else (y, np.ones_like(y))

@@ -57,6 +57,9 @@ class Calls:
     def embedding_gather(self):
         return self._lookup()
 
+    def embedding_checked_ids(self):
+        return dict(ids=np.asarray(abs(self._lookup()["ids"])), rows=self._pick(12, 2**40))
+
     def embedding_gather_backward(self):
         ids, weight, start = self._lookup().values()
         out_grad = self._floats(*ids.shape, weight.shape[1])

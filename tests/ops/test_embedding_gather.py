@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 
 from fastdeploy.ops.gpu import embedding_gather
+from fastdeploy.ops.gpu.for_layers import embedding_checked_ids
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i64, on_backends
 
 
@@ -53,3 +54,13 @@ class EmbeddingGatherTest(OpTest):
             (TypeError, "the first argument must be .* got list", ([0], weight)),
         ]:
             self.assert_refused(error, f"embedding_gather: {message}", embedding_gather, *arguments)
+
+    @on_backends()
+    def test_checked_ids(self):
+        for layout, dtype in itertools.product(LAYOUTS, ["i4", "i8"]):
+            ids = layout(np.array([[0, 4], [2, 3]], dtype))
+            self.assert_same(self.call(embedding_checked_ids, ids, 5), i64(ids))
+        # A GPU checks these too, with no setting.
+        for bad in [5, -1, 2**32]:
+            with self.assertRaisesRegex(ValueError, f"0 to 4, got {bad} at flat index 2"):
+                self.call(embedding_checked_ids, i64([[0, 4], [bad, 3]]), 5)

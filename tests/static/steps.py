@@ -59,9 +59,12 @@ class Draws(Step):
 
 
 class EqualDraws(Step):
+    """Two draws stay two. They run at once and may swap seeds, so each pair is put in order."""
+
     def run(self, counts):
         logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
-        return (sample(logits) == sample(logits)).astype("int64").sum()
+        first, second = sample(logits), sample(logits)
+        return paddle.minimum(first, second), paddle.maximum(first, second)
 
 
 class EqualReadsAroundAWrite(Step):

@@ -1,6 +1,7 @@
 """Traced and exported programs give what eager mode gives, and leave their inputs the same."""
 
 import functools
+import inspect
 import os
 import pickle
 import subprocess
@@ -13,6 +14,8 @@ from unittest import mock
 import numpy as np
 import paddle
 
+from fastdeploy._binding import paddle_program
+from fastdeploy.layers import Embedding
 from fastdeploy.ops.gpu import sample_with_logprobs, verify_drafts
 from tests.static import steps
 
@@ -28,10 +31,10 @@ def run_twice(layer):
     return calls, [counts.numpy()]
 
 
-def export(step, folder):
+def export(step, folder, **options):
     spec = [paddle.static.InputSpec([None], "int32")]
     traced = paddle.jit.to_static(step(), spec, full_graph=True)
-    paddle.jit.save(traced, str(folder / step.__name__))
+    paddle.jit.save(traced, str(folder / step.__name__), **options)
 
 
 @functools.cache
@@ -101,6 +104,55 @@ class ProgramTest(unittest.TestCase):
             export(steps.UnusedLookup, Path(folder))
             self.assertNotIn("embedding_gather", Path(folder, "UnusedLookup.json").read_text())
 
+    @unittest.skipIf(IS_PADDLE_2, "it traces no write")
+    def test_only_the_releases_that_drop_writes_are_patched(self):
+        """This Paddle passes for a later one. If it keeps the write, it needs no patch either."""
+        pir_io, step = paddle.static.pir_io, steps.WriteThatNoOutputUses
+        original = inspect.unwrap(pir_io.pir_prune_with_input)
+        afresh = paddle_program._keep_writes_on_export.__wrapped__
+        with (
+            mock.patch.object(pir_io, "pir_prune_with_input", original),
+            mock.patch.object(paddle_program, "_keep_writes_on_export", afresh),
+            mock.patch.object(paddle.version, "minor", "99"),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            for is_told in [False, True]:
+                with self.assertWarnsRegex(RuntimeWarning, "3.99 .* skip_prune_program=True"):
+                    export(step, Path(folder), skip_prune_program=is_told)
+                saved = Path(folder, f"{step.__name__}.json").read_text()
+                self.assertEqual("update_inputs" in saved, is_told)
+            self.assertIs(pir_io.pir_prune_with_input, original)
+
     def test_bad_contents_raise_when_the_program_runs(self):
         with self.assertRaisesRegex(ValueError, "seq_lens_this_time is 3 in row 3"):
             run_twice(paddle.jit.to_static(steps.RowsTooLong(), full_graph=True))
+
+    def test_an_exported_embedding_checks_its_ids(self):
+        layer, spec = Embedding(4, 2), [paddle.static.InputSpec([None], "int64")]
+        layer.eval()
+        layer.weight.stop_gradient = True
+        with tempfile.TemporaryDirectory() as folder:
+            paddle.jit.save(paddle.jit.to_static(layer, spec, full_graph=True), f"{folder}/layer")
+            loaded = paddle.jit.load(f"{folder}/layer")
+        loaded.eval()
+        self.assertEqual(loaded(paddle.to_tensor([3])).tolist(), layer.weight[3:].tolist())
+        with self.assertRaisesRegex(ValueError, "ids must be 0 to 3, got 4"):
+            loaded(paddle.to_tensor([1, 4]))
+
+    @unittest.skipIf(IS_PADDLE_2, "it has no such pass")
+    def test_the_check_of_ids_outlives_the_pass_that_cinn_runs_first(self):
+        """The CPU build of Paddle has no CINN, but it has the pass that deletes assertions."""
+        programs = paddle.jit.dy2static.pir_partial_program
+        apply = programs.apply_general_passes
+        as_under_cinn = mock.Mock(
+            side_effect=lambda program, **_: apply(program, enable_delete_assert_op=True)
+        )
+        traced = paddle.jit.to_static(Embedding(4, 2, max_norm=0.0), full_graph=True)
+        before = traced.weight.tolist()
+        with (
+            mock.patch.object(programs, "apply_general_passes", as_under_cinn),
+            self.assertRaisesRegex(ValueError, "ids must be 0 to 3, got -1"),
+        ):
+            traced(paddle.to_tensor([1, -1]))
+        as_under_cinn.assert_called()
+        self.assertEqual(traced.weight.tolist(), before)

@@ -12,6 +12,11 @@ from ..._checks import check_choice
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
 
 
+def embedding_checked_ids(ids: Tensor, rows: int) -> Tensor:
+    """`ids` as int64, or ValueError unless all are 0 to `rows` - 1. On a GPU it waits for them."""
+    return call("embedding_checked_ids", ids, rows)[0]
+
+
 def activate(x: Tensor, bias: Tensor | None, activation: str, *, gated: bool = False) -> Tensor:
     """f(y) for y = x + bias, [T, D]. If `gated`, y is [T, 2 * D], and gives f(left) * right."""
     check_choice("activate: activation", activation, ACTIVATIONS)
