@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import argparse
-import os
 import signal
-import sys
 from collections.abc import Sequence
 
-from . import _generate, _info
+from . import _chat, _generate, _info, _terminal
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fastdeploy")
+    _terminal.plug_closed_streams()
+    parser = _terminal.Parser(prog="python -m fastdeploy")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in ("info", _info), ("generate", _generate):
+    for name, command in ("info", _info), ("generate", _generate), ("chat", _chat):
         commands.add_parser(name, add_help=False, help=command.__doc__).set_defaults(
             run=command.run
         )
-    arguments, rest = parser.parse_known_args(argv)
     try:
-        arguments.run(rest)
+        try:
+            arguments, rest = parser.parse_known_args(argv)
+            arguments.run(rest)
+        finally:
+            _terminal.flush_output()
     except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
+        _terminal.tell("\ninterrupted")
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python's last flush must not complain too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has left, as `head` does
         return 128 + signal.SIGPIPE
+    except MemoryError as error:
+        _terminal.tell(f"error: {str(error) or 'out of memory'}")
+        return 1
     except (ImportError, OSError, RuntimeError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _terminal.tell(f"error: {error}")
         return 1
     return 0

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib.metadata
 import importlib.util
 import platform
 from collections.abc import Sequence
 from pathlib import Path
 
+from ._terminal import Parser, standard_output
+
 
 def run(argv: Sequence[str]) -> None:
-    argparse.ArgumentParser("python -m fastdeploy info", description=__doc__).parse_args(argv)
+    Parser("python -m fastdeploy info", description=__doc__).parse_args(argv)
     from .._binding import build, dlpack
 
     cuda = f"built with CUDA {build.CUDA} for {build.CUDA_ARCHS}"
@@ -31,7 +32,7 @@ def run(argv: Sequence[str]) -> None:
         "Ops": len(dlpack.op_names()),
     }
     for name, value in facts.items():
-        print(f"{name + ':':18}{value}")
+        print(f"{name + ':':18}{value}", file=standard_output())
 
 
 def _paddle(has_cuda_kernels: bool) -> str:

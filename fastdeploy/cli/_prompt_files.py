@@ -1,59 +1,74 @@
-"""Reads prompts from a file, however an editor saved it."""
+"""The prompts in a file: a text a line, or JSON Lines."""
 
 from __future__ import annotations
 
-import codecs
 import json
-import re
-import sys
-from pathlib import Path
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from ._lines import name_of, read_lines
+from ._terminal import tell
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".txt": "text"}
+_KEYS = "prompt", "messages"  # some data sets have both, and then the first counts
 
 
-def read_prompts(path: str) -> dict[str, Any]:
-    """The prompts, each under a name that says where it stands. "-" is standard input."""
-    name = "standard input" if path == "-" else path
-    text = _decode(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes(), name)
-    prompts = {}
-    # Not splitlines(), which also breaks at characters that may be a part of a prompt.
-    for number, marked_line in enumerate(re.split(r"\r\n|\n|\r", text), 1):
-        # Files joined by `cat` have a mark in the middle.
-        line, where = marked_line.removeprefix("\N{BYTE ORDER MARK}"), f"line {number} of {name}"
-        if line.strip():
-            prompts[where] = _parse(line, where) if path.lower().endswith(".jsonl") else line
-    if not prompts:
-        raise ValueError(f"{name} holds no prompt")
-    return prompts
+@dataclass(frozen=True)
+class Entry:
+    name: str  # what messages call it
+    prompt: Any  # text or ids, or with `is_chat` a conversation
+    is_chat: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)  # the rest of its line
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+def read_prompts(path: str, format: str | None = None) -> list[Entry]:
+    """Without a format the file's name decides, and failing that it is text."""
+    format = format or _FORMATS.get(os.path.splitext(path)[1].lower())
+    entries: list[Entry] = []
+    for name, line in read_lines(path):
+        if format is None and not entries:
+            _question_json(line, name)
+        entries.append(_parse(line, name) if format == "jsonl" else Entry(name, line))
+    if not entries:
+        raise ValueError(f"{name_of(path)} holds no prompt")
+    return entries
+
+
+def _question_json(line: str, name: str) -> None:
+    """A quotation or a list may well be a prompt, but hardly an object with one of our keys."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} of {name} is not {encoding}: save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{name} holds a zero byte, so it is not text: save it as UTF-8")
-    return text
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return
+    if isinstance(value, dict) and not value.keys().isdisjoint(_KEYS):
+        raise ValueError(
+            f"{name} looks like JSON: give --input-format jsonl to read it so, "
+            "or --input-format text to continue it as it stands"
+        )
+    if isinstance(value, str | list | dict):
+        tell(f"note: {name} is taken as raw text. For JSON Lines give --input-format jsonl")
 
 
-def _parse(line: str, where: str) -> Any:
+def _parse(line: str, name: str) -> Entry:
     try:
-        entry = json.loads(line)
-    except ValueError as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    prompt = entry.get("prompt") if isinstance(entry, dict) else entry
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        why = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            why = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise ValueError(
+            f"{name} is not valid JSON: {why}. Each line must be a whole value; "
+            "for raw text give --input-format text"
+        ) from None
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    if fields.get("prompt") is None and "messages" in fields:
+        return Entry(name, fields.pop("messages"), is_chat=True, fields=fields)
+    prompt = fields.pop("prompt", None)
     if isinstance(prompt, str) or (
         isinstance(prompt, list) and all(type(i) is int for i in prompt)
     ):
-        return prompt
-    raise ValueError(f'{where} must be text, a list of ids, or an object with one as "prompt"')
+        return Entry(name, prompt, fields=fields)
+    raise ValueError(
+        f'{name} must be text, a list of ids, or an object with one as "prompt" or with "messages"'
+    )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,17 +10,35 @@ from unittest import mock
 
 import pytest
 
-from fastdeploy import SamplingParams
+from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding import dlpack
 from fastdeploy.cli import main
-from fastdeploy.cli._prompt_files import read_prompts
+from fastdeploy.models.checkpoint import Checkpoint
+from tests.distributed.launch import launch_environment
+from tests.engine.cli_tools import LINES, TEMPLATE, Screen, pipe_in
 
-LINES = ["  plain ", "世界 🙂", "مرحبا", "a\u2028b\x0cc\x85d"]
+KEYS = ["prompt", "text", "token_ids", "finish_reason", "logprobs"]
 
 
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, check=True, encoding="utf-8", **options)
+
+
+@pytest.fixture
+def records(folder_of, monkeypatch, capsys):
+    """Runs JSON lines through the model of `llm`, and gives the lines that come out."""
+
+    def run(lines, *options):
+        pipe_in(monkeypatch, "\n".join(map(json.dumps, lines)))
+        pipes = "--prompts-file=-", "--input-format=jsonl", "--output=-"
+        status = main(["generate", str(folder_of("llama")), *pipes, *options])
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        assert not re.search(r"[\0-\t\v-\x1f\x7f-\x9f]", out)
+        return list(map(json.loads, out.splitlines()))
+
+    return run
 
 
 def test_info(capsys):
@@ -52,23 +71,14 @@ def test_text_comes_in_the_prompts_order(llm, folder_of, capsys):
 def test_a_pipe_in_and_json_lines_out(llm, folder_of):
     results = llm.generate(LINES, SamplingParams(max_tokens=5, temperature=0, logprobs=2))
     options = "--prompts-file - --output - --max-tokens 5 --temperature 0 --logprobs 2".split()  # noqa: SIM905
-    out = python(
+    run = python(
         "-m", "fastdeploy", "generate", folder_of("llama"), *options, input="\n".join(LINES)
-    ).stdout
-    for line, result in zip(out.splitlines(), results, strict=True):
+    )
+    for line, result in zip(run.stdout.splitlines(), results, strict=True):
         record = json.loads(line)
-        assert list(record) == ["prompt", "text", "token_ids", "finish_reason", "logprobs"]
+        assert list(record) == KEYS
         assert (record["prompt"], record["text"]) == (result.prompt, result.outputs.text)
         assert list(map(int, record["logprobs"][0]["top"])) == list(result.outputs.logprobs[0].top)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files_as_editors_save_them(encoding, newline, tmp_path):
-    path = tmp_path / "my prompts.txt"
-    path.write_bytes(newline.join([LINES[0], "", " \t", *LINES[1:], "", ""]).encode(encoding))
-    names = [f"line {number} of {path}" for number in (1, 4, 5, 6)]
-    assert read_prompts(str(path)) == dict(zip(names, LINES, strict=True))
 
 
 def test_json_lines_in_and_out(folder_of, tmp_path):
@@ -90,8 +100,18 @@ def test_json_lines_in_and_out(folder_of, tmp_path):
         ("a.jsonl", b'"ok"\n""', "line 2 of .*a.jsonl is empty"),
         ("a.jsonl", b'{"prompt": "cut', "line 1 of .*a.jsonl is not valid JSON"),
         ("a.jsonl", b'{"text": "x"}', 'line 1 of .* "prompt"'),
+        ("a.jsonl", b'"a"\n{"prompt": "x", "top_p": 2}', "line 2 of .*: top_p must"),
+        ("a.jsonl", b'{"prompt": "x", "seed": "1"}', "line 1 of .*: seed must"),
+        ("a.jsonl", b'{"prompt": "x", "logit_bias": [1]}', "line 1 of .*: logit_bias must map"),
+        ("a.jsonl", b'{"prompt": "x", "ignore_eos": "no"}', "line 1 of .*: ignore_eos must be"),
+        ("a.jsonl", b'{"prompt": "x", "stop_token_ids": [999]}', "line 1 of .*stop_token_ids"),
+        ("a.jsonl", b'{"prompt": "x", "regex": "("}', "line 1 of .*regex"),
+        ("a.jsonl", b'{"messages": "x"}', "line 1 of .*a list of messages"),
+        ("a.jsonl", b'{"messages": [], "chat_template_kwargs": 1}', "line 1 of .*an object"),
+        ("a.jsonl", b'{"messages": [{"role": "a", "content": ""}]}', "line 1 .*no chat template"),
+        ("a", b'{"prompt": "x"}', "line 1 of .* give --input-format jsonl"),
     ],
-    ids=range(7),
+    ids=range(17),
 )
 def test_bad_prompts_stop_it_before_weights_or_output(
     name, content, message, folder_of, tmp_path, capsys
@@ -99,7 +119,7 @@ def test_bad_prompts_stop_it_before_weights_or_output(
     (tmp_path / name).write_bytes(content)
     (target := tmp_path / "out").write_text("precious")
     options = [f"--prompts-file={tmp_path / name}", f"--output={target}"]
-    with mock.patch("fastdeploy.engine._llm.load_model", side_effect=AssertionError):
+    with mock.patch.object(Checkpoint, "tensors", side_effect=AssertionError):
         assert main(["generate", str(folder_of("gpt2")), *options]) == 1
     assert re.match(f"error: .*{message}", capsys.readouterr().err)
     assert target.read_text() == "precious"
@@ -111,13 +131,26 @@ def test_bad_arguments(folder_of, tmp_path, capsys):
     for arguments, message in [
         ([], "give a PROMPT"),
         (["a", "--logprobs=1"], "--logprobs needs --output"),
+        (["a", "--prompt-logprobs=0"], "--prompt-logprobs needs --output"),
+        (["a", "--input-format=text"], "--input-format needs --prompts-file"),
+        (["a", "--stop-token-ids=1;2"], "expected ids such as"),
+        (["a", r"--stop-escaped=\q"], r"\q is not one of"),
+        (["a", "--json-schema=typo.json"], "neither JSON nor a file"),
+        (["a", "--\x1b[2J"], r"--\x1b[2J"),
         (["a", f"--output={tmp_path}/no/out"], "a folder that exists"),
         ([f"--prompts-file={path}", f"--output={path}"], "would overwrite the prompts"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             main(["generate", model, *arguments])
         assert message in capsys.readouterr().err
-    for arguments, message in (["a", ""], "prompt 2 is empty"), (["a", "--top-p=2"], "top_p must"):
+    for arguments, message in [
+        (["a", ""], "prompt 2 is empty"),
+        (["a", "--top-p=2"], "top_p must"),
+        (["a", "--revision=v2"], "is a folder"),
+        (["a", "--tensor-parallel-size=2"], "--nproc_per_node=2 python -m fastdeploy"),
+        (["a", "b" * 80, "--num-cache-tokens=64", "--max-tokens=2"], "prompt 2 "),
+        (["a", "--prompts-file=\x1b[2J"], r"\x1b[2J"),
+    ]:
         assert main(["generate", model, *arguments]) == 1
         assert message in capsys.readouterr().err
 
@@ -138,3 +171,194 @@ def test_a_terminal_that_lacks_a_character(folder_of, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert main(["generate", str(folder_of("gpt2")), "a世", "--max-tokens=1"]) == 0
     assert sys.stdout.buffer.getvalue().startswith(b"a?")
+
+
+def test_a_lines_options_apply_and_its_other_fields_come_back(llm, records):
+    lines = [
+        {"id": 7, "prompt": "a", "max_tokens": 3, "temperature": 0, "note": {"b": ["\ud800\x9b"]}},
+        {"prompt": "a", "seed": None, "text": "mine", "input_text": 1, "logprobs": [{}]},
+        {"prompt": [5], "logit_bias": {"9": 1e9}, "messages": "kept"},
+    ]
+    first, second, third = records(lines, "--seed=1", "--max-tokens=6", "--ignore-eos")
+    greedy = llm.generate("a", SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))[0]
+    assert list(first) == [*KEYS, "id", "note"]
+    assert (first["id"], first["note"]) == (7, lines[0]["note"])
+    assert first["token_ids"] == greedy.outputs.token_ids
+
+    seeded = llm.generate("a", SamplingParams(seed=1, max_tokens=6, ignore_eos=True))[0].outputs
+    assert (second["text"], second["logprobs"]) == (seeded.text, None)
+    renamed = {"input_input_text": "mine", "input_text": 1, "input_logprobs": [{}]}
+    assert {key: second[key] for key in second if key not in KEYS} == renamed
+    assert (third["token_ids"], third["messages"]) == ([9] * 6, "kept")
+
+
+def test_conversations_in_json_lines(llm, records, tmp_path):
+    messages, tools = [{"role": "user", "content": "Hi"}], [{"name": "f"}]
+    (tmp_path / "template").write_text(TEMPLATE)
+    options = f"--chat-template={tmp_path / 'template'}", '--chat-template-kwargs={"mood": "A"}'
+    own = {"tools": tools, "chat_template_kwargs": {"mood": "B"}}
+    found = records([{"messages": messages}, {"messages": messages} | own], *options, "--seed=1")
+    params = SamplingParams(seed=1, max_tokens=64)
+    for record, kwargs in zip(found, [{"mood": "A"}, {"mood": "B", "tools": tools}], strict=True):
+        result = llm.chat(messages, params, chat_template=TEMPLATE, chat_template_kwargs=kwargs)[0]
+        assert (record["messages"], record["token_ids"]) == (messages, result.outputs.token_ids)
+    assert list(found[0]) == ["messages", *KEYS[1:]]
+
+
+def test_several_completions(llm, records, folder_of, capsys):
+    results = llm.generate(["a", "b"], SamplingParams(n=3, seed=1, max_tokens=9, stop="e"))
+    options = "--n=3", "--seed=1", "--max-tokens=9", "--stop=e"
+    for record, result in zip(records(["a", "b"], *options), results, strict=True):
+        assert list(record) == [*KEYS, "completions"]
+        assert [c["text"] for c in record["completions"]] == [c.text for c in result.completions]
+    assert main(["generate", str(folder_of("llama")), "a", "b", *options]) == 0
+    texts = [f"{r.prompt}{c.text}\n" for r in results for c in r.completions]
+    assert capsys.readouterr().out == "\n".join(texts)
+
+
+def test_scoring_a_text_that_fills_the_context(llm, records):
+    text = "ab" * (llm.model.max_sequence_length // 2)
+    (result,) = llm.generate(text, SamplingParams(max_tokens=0, prompt_logprobs=1))
+    (record,) = records([text], "--max-tokens=0", "--prompt-logprobs=1")
+    assert list(record) == [*KEYS, "prompt_token_ids", "prompt_logprobs"]
+    assert (record["token_ids"], record["prompt_token_ids"]) == ([], result.prompt_token_ids)
+    scores = [token and token["logprob"] for token in record["prompt_logprobs"]]
+    assert scores == [token and token.logprob for token in result.prompt_logprobs]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (["--stop-token-ids=1,2", "--stop-token-ids=3"], {"stop_token_ids": (1, 2, 3)}),
+        (["--choices=yes", "--choices=no"], {"choices": ("yes", "no")}),
+        (["--regex=[a-c]{4}"], {"regex": "[a-c]{4}"}),
+        (['--json-schema={"type": "boolean"}'], {"json_schema": {"type": "boolean"}}),
+        (
+            ["--bad-words=a", "--no-repeat-ngram-size=2"],
+            {"bad_words": ["a"], "no_repeat_ngram_size": 2},
+        ),
+        (
+            ["--max-tokens=none", "--no-skip-special-tokens"],
+            {"max_tokens": None, "skip_special_tokens": False},
+        ),
+        (
+            ["--stop=a", r"--stop-escaped=\\n\n", "--include-stop-str-in-output"],
+            {"stop": ["a", "\\n\n"], "include_stop_str_in_output": True},
+        ),
+    ],
+    ids=range(7),
+)
+def test_flags_become_sampling_options(flags, options, records):
+    with mock.patch.object(LLM, "stream", autospec=True, side_effect=LLM.stream) as stream:
+        records(["a"], "--max-tokens=5", *flags)
+    assert stream.call_args.args[2] == [SamplingParams(**{"max_tokens": 5} | options)]
+
+
+def test_flags_become_options_of_the_engine(records, folder_of):
+    draft = str(folder_of("gpt2"))
+    flags = "--num-cache-tokens=256 --max-num-batched-tokens=3 --no-enable-prefix-caching"
+    expected = records(["abcabc"], "--seed=1")
+    with mock.patch("fastdeploy.engine.LLM", side_effect=LLM) as made:
+        drafts = f"--draft-model={draft}", "--num-draft-tokens=2"
+        assert records(["abcabc"], "--seed=1", *flags.split(), *drafts) == expected
+    assert made.call_args.kwargs == {
+        "num_cache_tokens": 256,
+        "max_num_batched_tokens": 3,
+        "enable_prefix_caching": False,
+        "draft_model": draft,
+        "num_draft_tokens": 2,
+        "tensor_parallel_size": 1,
+    }
+
+
+def test_a_stop_string_typed_in_a_shell(llm, folder_of, monkeypatch, capsys):
+    def text_with(flag, forced):
+        (token,) = llm.tokenizer.encode(forced).ids
+        pipe_in(monkeypatch, json.dumps({"prompt": "a", "allowed_token_ids": [token]}))
+        source = "--prompts-file=-", "--input-format=jsonl", "--max-tokens=2"
+        assert main(["generate", str(folder_of("llama")), *source, flag, r"\n"]) == 0
+        return capsys.readouterr()
+
+    out, err = text_with("--stop", "\n")
+    assert out == "a\n\n\n"
+    assert r"give --stop-escaped '\n'" in err
+    out, err = text_with("--stop-escaped", "\n")
+    assert (out, "note" in err) == ("a\n", False)
+
+
+def test_escape_codes_do_not_reach_a_terminal(llm, folder_of, monkeypatch, capsys):
+    (escape,) = llm.tokenizer.encode("\x1b").ids
+    line = json.dumps({"prompt": "\x1b]0;a\x07\x9b\r\t\n", "allowed_token_ids": [escape]})
+    command = ["generate", str(folder_of("llama")), "--prompts-file=-", "--input-format=jsonl"]
+    pipe_in(monkeypatch, line)
+    assert main([*command, "--max-tokens=1"]) == 0
+    assert capsys.readouterr().out == "\x1b]0;a\x07\x9b\r\t\n\x1b\n"
+    pipe_in(monkeypatch, line)
+    monkeypatch.setattr(sys, "stdout", Screen())
+    assert main([*command, "--max-tokens=1"]) == 0
+    assert sys.stdout.shown() == "\\x1b]0;a\\x07\\x9b\\x0d\t\n\\x1b\n"
+
+
+def test_a_failure_in_mid_run_names_its_line(folder_of, tmp_path, capsys):
+    banned = {"prompt": "b", "allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 1}
+    (source := tmp_path / "in.jsonl").write_text(f'"a"\n\n{json.dumps(banned)}')
+    options = f"--prompts-file={source}", "--output=-", "--max-num-seqs=1", "--max-tokens=2"
+    assert main(["generate", str(folder_of("llama")), *options]) == 1
+    out, err = capsys.readouterr()
+    assert json.loads(out)["prompt"] == "a"
+    assert err.startswith(f"error: line 3 of {source}: ")
+    assert "prompts[" not in err
+
+
+@pytest.mark.parametrize(("text", "message"), [("no room", "no room"), ("", "out of memory")])
+def test_memory_that_runs_out(text, message, folder_of, capsys):
+    with mock.patch.object(LLM, "stream", side_effect=MemoryError(text)):
+        assert main(["generate", str(folder_of("llama")), "a"]) == 1
+    assert capsys.readouterr().err == f"error: {message}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [
+        ("info >&-", "error: standard output is closed\n"),
+        ("generate model a >&-", "error: standard output is closed\n"),
+        ("chat model >&-", "error: standard output is closed\n"),
+        ("chat model <&-", "error: standard input is closed\n"),
+        ("generate model --prompts-file - <&-", "error: standard input is closed\n"),
+        ("generate model --prompts-file missing 2>&-", ""),
+        ("generate --help >/dev/full", "error: [Errno 28] No space left on device\n"),
+    ],
+    ids=range(7),
+)
+def test_closed_and_full_streams(command, error):
+    script = f'env -u PYTHONUNBUFFERED "$0" -m fastdeploy {command}'
+    run = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (1, "", error)
+
+
+def test_a_file_needs_no_standard_output(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main(["generate", str(folder_of("gpt2")), "a", f"--output={tmp_path / 'out'}"]) == 0
+    assert json.loads((tmp_path / "out").read_text("utf-8"))["prompt"] == "a"
+
+
+def test_a_reader_that_has_left(folder_of, monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["generate", str(folder_of("gpt2")), "a"]) == 141
+    assert capsys.readouterr().err == ""
+
+
+def test_two_ranks_share_a_pipe_and_write_once(llm, folder_of, tmp_path):
+    launcher = "-m", "paddle.distributed.launch", "--host=127.0.0.1", "--nproc_per_node=2"
+    command = sys.executable, "-m", "fastdeploy", "generate", folder_of("llama")
+    options = "--tensor-parallel-size=2", "--prompts-file=-", "--output=-", "--temperature=0"
+    given = {"input": "\n".join(LINES), "env": launch_environment(), "timeout": 300}
+    python(*launcher, f"--log_dir={tmp_path}", *command, *options, "--max-tokens=4", **given)
+    first, second = ((tmp_path / f"workerlog.{rank}").read_text("utf-8") for rank in (0, 1))
+    found = [json.loads(line)["token_ids"] for line in re.findall('^{"prompt".*', first, re.M)]
+    results = llm.generate(LINES, SamplingParams(temperature=0, max_tokens=4))
+    assert found == [result.outputs.token_ids for result in results]
+    assert "prompt" not in second

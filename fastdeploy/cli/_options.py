@@ -1,0 +1,168 @@
+"""The flags that `generate` and `chat` share. Most are named after an argument in Python."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ._terminal import Parser, tell
+
+Flags: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
+
+
+def _count_or_none(text: str) -> int | None:
+    try:
+        return None if text.lower() == "none" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or none, got {text!r}") from None
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ids such as 2,198, got {text!r}") from None
+
+
+def _unescaped(text: str) -> str:
+    try:
+        return re.sub(r"\\.?", lambda match: _ESCAPES[match[0]], text, flags=re.DOTALL)
+    except KeyError as error:
+        known = " ".join(_ESCAPES)
+        raise argparse.ArgumentTypeError(f"{error.args[0]} is not one of {known}") from None
+
+
+def _text_or_file(text: str) -> str:
+    # Not isfile(), which would pass over the pipe of a shell's <(...).
+    if not os.path.exists(text) or os.path.isdir(text):
+        return text
+    try:
+        return Path(text).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(_text_or_file(text))
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither JSON nor a file of JSON: {error}"
+        ) from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
+    return value
+
+
+_REPEATED = {"action": "append", "metavar": "TEXT"}
+_SAMPLING: Flags = {
+    "max_tokens": {
+        "type": _count_or_none,
+        "help": "the most new tokens, or none to fill the context (default %(default)s)",
+    },
+    "min_tokens": {"type": int, "help": "do not stop within this many"},
+    "temperature": {"type": float, "help": "0 is greedy (default 1)"},
+    "top_k": {"type": int},
+    "top_p": {"type": float},
+    "min_p": {"type": float},
+    "seed": {"type": int},
+    "repetition_penalty": {"type": float},
+    "frequency_penalty": {"type": float},
+    "presence_penalty": {"type": float},
+    "stop": {**_REPEATED, "help": "end before this text, taken as it is; may be repeated"},
+    "stop_escaped": {
+        **_REPEATED,
+        "type": _unescaped,
+        "help": r"like --stop, where \n, \r, \t and \\ stand for their characters",
+    },
+    "stop_token_ids": {
+        "type": _ids,
+        "action": "extend",
+        "metavar": "ID,...",
+        "help": "end at any of these tokens",
+    },
+    "ignore_eos": {"action": "store_true", "help": "go on past the model's end tokens"},
+    "include_stop_str_in_output": {"action": "store_true", "help": "keep the text that stopped it"},
+    "skip_special_tokens": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "leave special tokens out of the text (the default)",
+    },
+    "json_schema": {"type": _json_object, "metavar": "JSON|FILE", "help": "write JSON that fits"},
+    "regex": {"help": "write text that matches"},
+    "choices": {**_REPEATED, "help": "write one of these; repeat the flag for each"},
+    "bad_words": {**_REPEATED, "help": "never write this; may be repeated"},
+    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "never repeat a run of N tokens"},
+}
+_TEMPLATE: Flags = {
+    "chat_template": {
+        "type": _text_or_file,
+        "metavar": "JINJA|FILE|NAME",
+        "help": "in place of the checkpoint's default",
+    },
+    "chat_template_kwargs": {
+        "type": _json_object,
+        "metavar": "JSON|FILE",
+        "help": "variables for the template",
+    },
+}
+_ENGINE: Flags = {
+    "revision": {"help": "a branch, tag or commit on the hub"},
+    "dtype": {"choices": ["auto", "float32", "float16", "bfloat16"]},
+    "max_num_seqs": {"type": int, "help": "sequences that run at once (default 8)"},
+    "max_num_batched_tokens": {"type": int, "help": "the most tokens in a step"},
+    "num_cache_tokens": {"type": int, "help": "the most tokens that the cache holds"},
+    "enable_prefix_caching": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "reuse the work on prompts that start alike (the default)",
+    },
+    "num_draft_tokens": {"type": int, "help": "speculate on this many tokens a step"},
+    "draft_model": {"metavar": "MODEL", "help": "a smaller model that proposes them"},
+    "tensor_parallel_size": {
+        "type": int,
+        "default": 1,
+        "metavar": "N",
+        "help": "split the model over N processes, started by paddle.distributed.launch",
+    },
+}
+
+
+def model_parser(command: str, description: str | None, max_tokens: int) -> Parser:
+    parser = Parser(f"python -m fastdeploy {command}", description=description)
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
+    for title, flags in ("sampling", _SAMPLING), ("conversations", _TEMPLATE), ("model", _ENGINE):
+        group = parser.add_argument_group(title)
+        for name, settings in flags.items():
+            group.add_argument("--" + name.replace("_", "-"), **settings)
+    parser.set_defaults(max_tokens=max_tokens)
+    return parser
+
+
+def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those for SamplingParams."""
+    options = given(arguments, _SAMPLING) | {"max_tokens": arguments.max_tokens}
+    for stop in options.get("stop", ()):
+        # It is not read as an escape, since code and LaTeX do stop at a real backslash.
+        if re.search(r"\\[nrt]", stop):
+            tell(
+                f"note: --stop '{stop}' looks for a backslash. "
+                f"For a line break or a tab give --stop-escaped '{stop}'"
+            )
+    options["stop"] = [*options.get("stop", ()), *options.pop("stop_escaped", ())]
+    return options
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those for LLM."""
+    return given(arguments, _ENGINE)
+
+
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Flags that are left out keep the defaults that they have in Python."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
