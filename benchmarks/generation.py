@@ -1,4 +1,7 @@
-"""Tokens a second on the CPU, beside llama.cpp and transformers: python -m benchmarks.generation."""
+"""Tokens a second on the CPU, beside llama.cpp and transformers.
+
+python -m benchmarks.generation
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,18 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, TypeAlias
 
-import huggingface_hub
-import ml_dtypes
 import numpy as np
 import paddle
-import safetensors.numpy
 import torch
 import transformers
 
 from benchmarks import llama_cpp
 from benchmarks.harness import OURS, Row, seconds, table_of_rows
+from benchmarks.models import MODELS, TEXT, folder_of
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding import dlpack
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGE = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, vocab_size=32_000)
-LARGE |= dict(num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192)
 FLOOR, LLAMA = "one read of the weights", "llama.cpp"
-TEXT = (
-    "The lighthouse keeper climbed the stairs every evening, counted the ships that passed the "
-    "point, and wrote their names in a book that nobody had asked him to keep."
-)
 
 # Gives nothing once it is set up, then the first token after each prompt, and so on.
 Steps: TypeAlias = Callable[[list[list[int]]], Iterator[list[int]]]
@@ -117,25 +111,6 @@ def _row(title: str, tokens: int, times: dict[str, list[float]], goal: float) ->
     return row | {name: f"{rate:,.1f}" for name, rate in rates.items()}
 
 
-def random_checkpoint(folder: Path) -> Path:
-    if not (folder / "model.safetensors").exists():
-        config = transformers.LlamaConfig(**LARGE, tie_word_embeddings=True, dtype="bfloat16")
-        config.save_pretrained(folder)
-        with torch.device("meta"):
-            shapes = {
-                k: v.shape for k, v in transformers.LlamaForCausalLM(config).named_parameters()
-            }
-        rng = np.random.default_rng(0)
-        weights = {
-            name: ((rng.random(shape, np.float32) - 0.5) / 16 + (len(shape) == 1)).astype(
-                ml_dtypes.bfloat16
-            )
-            for name, shape in shapes.items()
-        }
-        safetensors.numpy.save_file(weights, folder / "model.safetensors")
-    return folder
-
-
 def load_peers(folder: Path, args: argparse.Namespace) -> dict[str, Steps]:
     peers: dict[str, Steps] = {}
     for dtype in ["float16", "bfloat16"] * bool(args.llama):
@@ -153,7 +128,7 @@ def load_peers(folder: Path, args: argparse.Namespace) -> dict[str, Steps]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["135m", "1b"], default="135m", help="1b is random")
+    parser.add_argument("--model", choices=MODELS, default="135m", help="1b is random")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--threads", type=int, default=1, help="for every contender")
     parser.add_argument("--steps", type=int, default=24, help="decode steps to time")
@@ -174,11 +149,7 @@ def main() -> None:
     dlpack.set_num_threads(args.threads)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    if args.model == "1b":
-        folder = random_checkpoint(args.out / "1b")
-    else:
-        files = ["*.json", "model.safetensors"]
-        folder = Path(huggingface_hub.snapshot_download(SMALL, allow_patterns=files))
+    folder = folder_of(args.model, args.out)
     llm, peers = LLM(folder, max_num_seqs=16), load_peers(folder, args)
     if llm.tokenizer:  # a random model's tokens are near ties
         check_tokens(llm, peers, llm.tokenizer.encode(TEXT).ids)
@@ -191,7 +162,8 @@ def main() -> None:
         for name in args.only
         for row in time_case(CASES[name], contenders, weights.sum, args.steps)
     ]
-    report = f"Medians. Threads: {args.threads}. Kernels: {dlpack.active_isa()}.\n\n{table_of_rows(rows)}"
+    title = f"Medians. Threads: {args.threads}. Kernels: {dlpack.active_isa()}."
+    report = f"{title}\n\n{table_of_rows(rows)}"
     (args.out / f"generation-{args.model}-{args.threads}.md").write_text(report, encoding="utf-8")
     print(report)
 

@@ -11,8 +11,8 @@ import paddle
 import torch
 import transformers
 
-from benchmarks.generation import SMALL
 from benchmarks.harness import Row, median_seconds, table_of_rows
+from benchmarks.models import SMALL
 from fastdeploy._binding import dlpack
 from fastdeploy.models import load_pretrained
 from fastdeploy.models.step import Step

@@ -6,10 +6,6 @@ python -m benchmarks.sharded_memory
 from __future__ import annotations
 
 import functools
-import gc
-import os
-import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -20,6 +16,7 @@ import paddle
 import paddle.distributed as dist
 from safetensors.numpy import save_file
 
+from benchmarks.processes import growth, launch
 from fastdeploy.distributed import ChunkShardingSpec, shard_parameter
 from fastdeploy.layers import Embedding, TensorParallelEmbedding, Weights
 
@@ -52,28 +49,23 @@ CASES: dict[str, Build] = {
 }
 
 
-def memory(field: str) -> int:
-    kibibytes = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes[0]) * 1024
-
-
-def growth(build: Build, folder: Path) -> list[int]:
+def table_growth(build: Build, folder: Path) -> list[int]:
     """The bytes added by building the layer and a lookup: afterwards, and at the peak."""
-    ids = paddle.arange(WARM_UP_VOCAB)
-    build(folder, WARM_UP_VOCAB)(ids)  # code that is paged in on first use is not the table's
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = memory("VmRSS")
-    layer = build(folder, VOCAB)
-    layer(ids)
-    return [memory("VmRSS") - before, memory("VmHWM") - before]
+
+    def look_up(vocab: int) -> paddle.nn.Layer:
+        layer = build(folder, vocab)
+        layer(paddle.arange(WARM_UP_VOCAB))
+        return layer
+
+    look_up(WARM_UP_VOCAB)  # code that is paged in on first use is not the table's
+    return list(growth(lambda: look_up(VOCAB))[1:])
 
 
 def run_rank(folder: Path) -> None:
     dist.init_parallel_env()
     lines = ["| Layer | Resident | Of the table | Peak while building |", "|---|--:|--:|--:|"]
     for name, build in CASES.items():
-        most = paddle.to_tensor(growth(build, folder))
+        most = paddle.to_tensor(table_growth(build, folder))
         dist.all_reduce(most, dist.ReduceOp.MAX)
         held, peak = most.tolist()
         lines.append(
@@ -89,16 +81,7 @@ def main() -> None:
         for vocab in (WARM_UP_VOCAB, VOCAB):
             table = np.random.default_rng(0).standard_normal((vocab, WIDTH), np.float32)
             save_file({"wte.weight": table}, folder / f"{vocab}.safetensors")
-        launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host=127.0.0.1"]
-        options = [f"--nproc_per_node={RANKS}", f"--log_dir={folder}"]
-        launch = subprocess.run(
-            [*launcher, *options, sys.executable, "-m", "benchmarks.sharded_memory", name],
-            env=os.environ | {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            text=True,
-        )
-        if launch.returncode:
-            raise SystemExit(launch.stdout + launch.stderr)
+        launch(RANKS, folder, "benchmarks.sharded_memory", name)
         print(f"The table is {TABLE_BYTES / 1e6:.1f} MB. Each figure is the most of any rank.\n")
         print((folder / "report").read_text())
 
