@@ -16,6 +16,7 @@ _MOST_COMPLETIONS = 4096
 _CONSTRAINTS = "json_schema", "regex", "choices"
 # Well inside float32, so that no option rounds to zero or to infinity.
 _TINY, _HUGE = 1e-30, 1e30
+_FLOAT32_MAX = (2 - 2**-23) * 2**127
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ class SamplingParams:
         self._check_constraint()
 
     def _check_sampling(self) -> None:
-        check_real("temperature", self.temperature, 0, _HUGE)
+        check_real("temperature", self.temperature, 0, _FLOAT32_MAX)
         check_int("top_k", self.top_k, -1, _MOST)
         check_real("top_p", self.top_p, 0, 1)
         check_real("min_p", self.min_p, 0, 1)

@@ -12,7 +12,7 @@ import transformers
 from scipy.special import log_softmax
 
 from fastdeploy import LLM, SamplingParams
-from tests.engine.test_generate import LONG, MIXED, PROMPTS, tokens
+from tests.engine.test_generate import LONG, MIXED, PROMPTS, naive, tokens
 from tests.models import oracle
 
 SCHEMA = {
@@ -204,7 +204,7 @@ def test_chat_gives_transformers_ids_with_one_start_token(folder_of, tmp_path):
         ids = theirs.apply_chat_template(chat, add_generation_prompt=True, name="me")["input_ids"]
         assert result.prompt_token_ids == ids and ids.count(0) == 1
     assert llm.chat(chats[0], LONG) == llm.generate(llm.chat_prompt(chats[0]), LONG)
-    assert llm.chat_prompt(chats[0], chat_template="ab") == theirs.encode("ab")[1:]
+    assert llm.chat_prompt(chats[0], chat_template="{{ 'ab' }}") == theirs.encode("ab")[1:]
     with pytest.raises((TypeError, ValueError), match=r"prompts\[1\]"):
         llm.chat([chats[0], ["hi"]])
 
@@ -229,3 +229,8 @@ def test_temperatures_at_the_ends_of_the_range(llm):
     tiny = [replace(LONG, temperature=value) for value in (1e-39, 1e-300)]
     assert tokens(llm.generate(["a", "a"], tiny)) == greedy * 2
     assert [tokens(llm.generate("a", params)) for params in tiny] == [greedy] * 2
+    hot = replace(LONG, temperature=3e38)
+    (alone,), (batched, _) = llm.generate("a", hot), llm.generate(["a", "a"], [hot, LONG])
+    assert tokens([alone, batched]) == [naive("llama", alone.prompt_token_ids, hot)] * 2
+    with pytest.raises(ValueError, match=r"temperature .* got 1e\+39"):
+        SamplingParams(temperature=1e39)
