@@ -157,7 +157,7 @@ def test_a_cache_that_does_not_fit_in_memory(llm):
     # As a large model's would be. Some systems grant any size that is merely too large for them.
     with (
         mock.patch.object(paddle, "empty", lambda shape, dtype: empty([2**20, *shape], dtype)),
-        pytest.raises(MemoryError, match="2,147,483,648 tokens does not fit .* num_cache_tokens"),
+        pytest.raises(MemoryError, match=r"2,147,483,648 tokens does not fit .* num_cache_tokens"),
     ):
         llm.generate("a")
     llm.num_cache_tokens = None

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,33 +19,50 @@ from fastdeploy.engine._loop import Loop
 from tests.engine.test_generate import LONG, MIXED, PROMPTS
 
 
+def with_ctrl_c_at(count, work):
+    """Sends SIGINT as `work` enters its function number `count`, and says what became of it."""
+    calls, dropped = itertools.count(), []
+
+    def interrupt(frame, event, argument):
+        if event == "call" and next(calls) == count:
+            signal.raise_signal(signal.SIGINT)
+
+    # A shell starts background jobs with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with mock.patch.object(sys, "unraisablehook", lambda lost: dropped.append(lost.exc_type)):
+            try:
+                sys.setprofile(interrupt)
+                work()
+            finally:
+                sys.setprofile(None)
+    except KeyboardInterrupt:
+        assert not dropped
+        return "raised"
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    was_sent = next(calls) > count
+    # Python drops what a finalizer raises, such as a generator's. Nothing else may lose the signal.
+    assert dropped == [KeyboardInterrupt] * was_sent
+    return "dropped" if was_sent else "not sent"
+
+
 @pytest.mark.parametrize(("kind", "drafts"), [("nemotron_h", 0), ("llama", 2)])
 def test_ctrl_c_at_any_point(kind, drafts, folder_of):
     llm = LLM(folder_of(kind), max_num_seqs=2, num_draft_tokens=drafts)
     params = replace(LONG, max_tokens=3)
-    expected = llm.generate(PROMPTS[:3], params)
-    for count in itertools.count(5, 97):
-        calls = itertools.count()
+    expected, fates = llm.generate(PROMPTS[:3], params), Counter()
+
+    def generate():
+        assert llm.generate(PROMPTS[:3], params) == expected
+
+    while not fates["not sent"]:
         bystander = llm.stream(PROMPTS[1], params)
         next(bystander)
-
-        def interrupt(frame, event, argument, calls=calls, count=count):
-            if event == "call" and next(calls) == count:
-                signal.raise_signal(signal.SIGINT)
-
-        # A shell starts background jobs with the signal ignored.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.setprofile(interrupt)
-        try:
-            llm.generate(PROMPTS[:3], params)
-            break
-        except KeyboardInterrupt:
-            assert llm.generate(PROMPTS[:3], params) == expected
-            assert [item.result for item in bystander if item.result] == expected[1:2]
-        finally:
-            sys.setprofile(None)
-            signal.signal(signal.SIGINT, handler)
-    assert count > 1000
+        fates[with_ctrl_c_at(5 + 97 * fates.total(), generate)] += 1
+        generate()
+        assert [item.result for item in bystander if item.result] == expected[1:2]
+    assert fates["raised"] > max(10, 5 * fates["dropped"])
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
