@@ -1,6 +1,7 @@
-"""Trained checkpoints from the hub, with transformers as the oracle. Each is loaded once."""
+"""Trained checkpoints from the hub, with transformers as the oracle."""
 
 import copy
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 import transformers
 
 from fastdeploy import LLM, SamplingParams
+from fastdeploy.cli import main
 from tests.models import oracle
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTINUATIONS = {
     "openai-community/gpt2": " the capital of the French Republic, and",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": " Paris. Paris is the largest city in",
+    CHAT_MODEL: " Paris. Paris is the largest city in",
 }
 PROMPTS = [
     "The capital of France is",
@@ -30,8 +33,13 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def real(name):
-    return LLM(name, dtype="float32")
+def chat_llm():
+    return LLM(CHAT_MODEL, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def real(name, request):
+    return request.getfixturevalue("chat_llm") if name == CHAT_MODEL else LLM(name, dtype="float32")
 
 
 def test_greedy_tokens_and_logits_are_those_of_transformers(name, real):
@@ -62,3 +70,36 @@ def test_a_seed_gives_one_text_however_it_is_scheduled(real):
     news = list(llm.stream(PROMPTS, seeded))
     assert {item.index: item.result for item in news} == dict(enumerate(batched))
     assert max(len(item.token_ids) for item in news) > 1  # a draft was accepted
+
+
+def test_a_stop_string_that_is_a_special_token(chat_llm, capsys):
+    prompt, stop = "<|im_start|>user\nSay hi.<|im_end|>", "<|im_start|>"
+    params = SamplingParams(temperature=0, max_tokens=4)
+    free, stopped = chat_llm.generate([prompt] * 2, [params, replace(params, stop=stop)])
+    assert free.outputs.finish_reason == "length"
+    output = stopped.outputs
+    assert (output.token_ids, output.text, output.finish_reason) == ([198, 1], "\n", "stop")
+
+    flags = "--temperature=0", f"--stop={stop}", "--output=-"
+    assert main(["generate", CHAT_MODEL, prompt, *flags]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert (record["token_ids"], record["finish_reason"]) == ([198, 1], "stop")
+
+
+def test_a_chat_is_that_of_transformers(chat_llm):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+    messages = []
+    for question, answer in ("What is the capital of France?", "Paris"), ("And of Italy?", "Rome"):
+        messages.append({"role": "user", "content": question})
+        (result,) = chat_llm.chat(messages, SamplingParams(temperature=0, max_tokens=40))
+        prompt, output = result.prompt_token_ids, result.outputs
+        assert (
+            prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        )
+        expected = oracle.logits(theirs, [prompt + output.token_ids[:-1]])
+        assert expected[0, len(prompt) - 1 :].argmax(axis=1).tolist() == output.token_ids
+        assert (output.token_ids[-1], output.finish_reason) == (tokenizer.eos_token_id, "stop")
+        assert output.text == tokenizer.decode(output.token_ids[:-1]) and answer in output.text
+        messages.append({"role": "assistant", "content": output.text})
+    assert result.num_cached_tokens > 0  # the second turn reuses the first
