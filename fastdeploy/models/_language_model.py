@@ -12,6 +12,7 @@ from .._binding import Tensor
 from .._binding.paddle_device import on_device, require_gpu
 from ..distributed.agreement import describe
 from ..ops.gpu import token_logprobs
+from ._auto_cast import without_auto_cast
 from ._inference_params import InferenceParams
 from ._mask import hidden_keys
 from .packed import PackedModel
@@ -47,7 +48,7 @@ class LanguageModel(PackedModel):
             `post_process`, hidden states [s, b, hidden_size].
         """
         with on_device(self.device_name()):
-            with paddle.no_grad():
+            with paddle.no_grad(), without_auto_cast():
                 output = self._run(
                     input_ids, position_ids, attention_mask, labels, inference_params
                 )

@@ -13,6 +13,7 @@ from .._binding.paddle_device import device_of, on_device
 from .._binding.program import Program
 from .._checks import check_choice, check_int
 from ..layers.holder import Holder, Parameters, settle
+from ._auto_cast import without_auto_cast
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
 from ._mixer import MambaMixer
@@ -116,11 +117,14 @@ class PackedModel(Holder):
     def logits(self, hidden: Tensor) -> Tensor:
         """This rank's columns of the vocabulary, `ranks.share_of(vocab_size)`, for each row."""
         assert self.post_process
-        return (self.output_layer or self.embedding.word_embeddings).logits(hidden)  # type: ignore[union-attr]
+        head = self.output_layer or self.embedding.word_embeddings  # type: ignore[union-attr]
+        with without_auto_cast():
+            return head.logits(hidden)
 
     def _embed_and_decode(self, ids: Tensor, step: Step) -> Tensor:
         assert self.embedding is not None
-        return self.decoder(*self.embedding(ids, step.positions), step)
+        with without_auto_cast():
+            return self.decoder(*self.embedding(ids, step.positions), step)
 
     def _can_record(self, ids: Tensor, step: Step) -> bool:
         """Mixers, masks, collectives and a GPU's products also call ops that are not ours."""

@@ -8,9 +8,11 @@ import paddle
 import pytest
 from paddle import nn
 
+from fastdeploy.layers import matrices
 from fastdeploy.layers.matrices import Linear, Table
 from fastdeploy.models import GPTModel, load_pretrained
 from tests.models import oracle, tiny
+from tests.models.packing import run_packed
 from tests.models.tiny import assert_close
 
 IDS = tiny.random_ids(2, 5)
@@ -227,9 +229,28 @@ def test_casting_and_back(model):
 @pytest.mark.filterwarnings("ignore:amp_guard")
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("build", [tiny.gpt, tiny.llama, tiny.hybrid])
-def test_auto_cast_changes_nothing(build, level):
+def test_auto_cast_changes_nothing(build, level, monkeypatch):
+    """Paddle ignores auto_cast on the CPU, so here the products obey it as a GPU's would."""
+    tracer, levels = paddle.base.framework._dygraph_tracer(), paddle.base.core.AmpLevel
+
+    def obeying(product):
+        def multiply(*args, **options):
+            result = product(*args, **options)
+            return result if tracer._amp_level == levels.O0 else result.astype("bfloat16")
+
+        return multiply
+
+    def results():
+        packed = run_packed(model, IDS.tolist())
+        return packed, model(IDS).numpy(), model(IDS, None, mask).numpy()
+
     model, mask = build(), paddle.to_tensor([True] + [False] * 4).reshape([1, 1, 1, 5])
-    expected = model(IDS), model(IDS, None, mask)
+    held = model.state_dict()  # or a recorded program would run in place of the stand-ins
+    expected = results()
+    monkeypatch.setattr(paddle, "matmul", obeying(paddle.matmul))
+    monkeypatch.setattr(matrices, "linear", obeying(matrices.linear))
     with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
-        assert_close(model(IDS), expected[0], atol=0)
-        assert_close(model(IDS, None, mask), expected[1], atol=0)
+        tracer._amp_level, tracer._amp_dtype = getattr(levels, level), "bfloat16"
+        np.testing.assert_equal(results(), expected)
+        assert tracer._amp_level == getattr(levels, level)
+    del held
