@@ -157,7 +157,10 @@ def _are_equal(tensors: TensorFiles, first: str, second: str) -> bool:
     if len(shape) != 2 or shape != tensors.shapes[second]:
         return False
     return all(
-        np.array_equal(*(tensors.read(name, run).astype(np.float32) for name in (first, second)))
+        np.array_equal(
+            tensors.read(first, run).astype(np.float32),
+            tensors.read(second, run).astype(np.float32),
+        )
         for run in runs_of(range(shape[0]), shape[1])
     )
 
