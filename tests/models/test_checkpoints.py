@@ -74,6 +74,22 @@ def test_logits_match(kind, options, tmp_path):
     assert_matches(tmp_path, theirs)
 
 
+@pytest.mark.parametrize("kind", oracle.KINDS)
+def test_the_mean_loss_matches(kind, tmp_path):
+    """With a few likely tokens among very many, a careless sum drops the unlikely ones."""
+    theirs, labels = oracle.random_model(kind, vocab_size=150_000), IDS * 500
+    theirs.lm_head.weight *= 4
+    theirs.save_pretrained(tmp_path)
+    labels[0, :7] = labels[1, -3:] = -100
+    ids, shifted = paddle.to_tensor(IDS[:, :-1]), labels[:, 1:]
+    # transformers' loss, but in float64: in its own float32 it is off by over 1e-5 here.
+    logits = torch.as_tensor(oracle.logits(theirs, IDS[:, :-1])).double()
+    expected = torch.nn.functional.cross_entropy(logits.mT, torch.as_tensor(shifted))
+    losses = load_pretrained(tmp_path)(ids, labels=paddle.to_tensor(shifted)).numpy()
+    mean = losses.sum(dtype=np.float64) / (shifted != -100).sum()
+    assert mean == pytest.approx(expected.item(), rel=0, abs=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_shards_in_any_float_dtype(dtype, tmp_path):
     theirs = oracle.random_model("nemotron_h").to(dtype)

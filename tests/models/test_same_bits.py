@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from fastdeploy._binding import dlpack
-from fastdeploy.models import load_pretrained
+from fastdeploy.models import InferenceParams, load_pretrained
 from tests.backends import NumPy
 from tests.models import oracle
 from tests.models.packing import random_steps, run_packed
@@ -70,6 +70,35 @@ def test_on_any_number_of_threads(model, alone, count):
 def test_through_the_padded_interface(model, alone):
     logits = model(paddle.to_tensor(np.stack([SEQUENCES[0][:37], SEQUENCES[2]])))
     np.testing.assert_equal(list(logits.numpy()), [alone[0][:37], alone[2]])
+
+
+def test_with_drafts_that_are_partly_rejected(model, alone):
+    """Each call checks four drafts. The wrong ones stay in the cache, for the next to overwrite."""
+    if not model.can_rewind:
+        pytest.skip("a Mamba state cannot go back")
+    sequence, params, done = SEQUENCES[0], InferenceParams(1, 160), 0
+    rng = np.random.default_rng(0)
+    while done < len(sequence):
+        ids, kept = sequence[done : done + 5].copy(), int(rng.integers(1, 6))
+        ids[kept:] = (ids[kept:] + 1) % oracle.VOCAB
+        params.sequence_len_offset = done
+        logits = model(paddle.to_tensor(ids[None]), inference_params=params).numpy()
+        np.testing.assert_equal(logits[0, :kept], alone[0][done : done + kept])
+        done += kept
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_log_probabilities_too(model, count):
+    ids = paddle.to_tensor(SEQUENCES[0].reshape(3, 50))
+    with threads(1):
+        expected = [model(row[None, :-1], labels=row[None, 1:]).numpy()[0] for row in ids]
+    params, parts = InferenceParams(3, 49), []
+    with threads(count):
+        for start, end in (0, 40), (40, 41), (41, 49):
+            params.sequence_len_offset, labels = start, ids[:, start + 1 : end + 1]
+            parts.append(model(ids[:, start:end], labels=labels, inference_params=params).numpy())
+    assert np.all(np.array(expected) > 0)
+    np.testing.assert_equal(list(np.hstack(parts)), expected)
 
 
 def test_while_someone_holds_the_weights(model, alone):

@@ -69,6 +69,20 @@ def test_saved_values_keep_their_meaning(build, expected):
     np.testing.assert_allclose(logits[0, -1, :4].numpy(), expected, atol=1e-4)
 
 
+@pytest.mark.skipif(paddle.get_device() != "cpu", reason="a GPU has another generator")
+@pytest.mark.parametrize(
+    ("build", "expected"), [(tiny.gpt, -0.71984), (tiny.llama, 0.41613), (tiny.hybrid, -24.306732)]
+)
+def test_a_seed_gives_the_weights_of_the_first_release(build, expected, monkeypatch):
+    """Each weight has its own factor in the sum, so the order of the draws counts too."""
+    monkeypatch.setattr(tiny, "scrambled", lambda model: model)
+    paddle.seed(0)
+    state = build().state_dict()
+    assert {value.dtype for value in state.values()} == {paddle.float32}
+    weights = np.concatenate([value.numpy().ravel() for value in state.values()])
+    assert weights @ np.sin(np.arange(len(weights))) == pytest.approx(expected, rel=0, abs=1e-5)
+
+
 def test_a_refused_state_dict_changes_nothing():
     model, ids = tiny.gpt(), tiny.random_ids(1, 3)
     before, zeros = model(ids), {name: np.zeros(shape) for name, shape in shapes(model).items()}
