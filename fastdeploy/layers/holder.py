@@ -63,7 +63,7 @@ class Parameters(dict[str, Any]):
     items, values = _lending(dict.items), _lending(dict.values)
 
     # For the layer's own use, which must not outlast a call.
-    peek = dict.get
+    peek: ClassVar[Callable[[Parameters, str], Tensor]] = dict.get
 
     def note_change(self) -> None:
         Parameters.latest_change = self.last_change = next(_ticks)
@@ -109,7 +109,7 @@ class Holder(nn.Layer):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self)["_parameters"] = Parameters()
+        object.__setattr__(self, "_parameters", Parameters())
         # By parameter: the shape that it has on one rank, and this rank's share of that.
         self.layouts: dict[str, tuple[list[int], Share | None]] = {}
 

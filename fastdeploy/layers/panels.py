@@ -39,7 +39,8 @@ class Panels:
                 # The first row nearly always settles it.
                 if all(np.array_equal(x.astype(dtype), x) for x in (matrix[:1], matrix)):
                     break
-        panels = cls(*matrix.shape, dtype)
+        outputs, inputs = matrix.shape
+        panels = cls(outputs, inputs, dtype)
         panels.write(matrix, 0, 0)
         return panels
 
