@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
-from benchmarks.samplers import decode_options
 from fastdeploy import reference
 from fastdeploy.ops.gpu import sample, sample_with_logprobs, verify_drafts
 from tests.parity import FLOATS, OpTest, f32, i32, i64, on_backends
@@ -15,8 +14,18 @@ WIDTH = 128256
 
 
 def every_option(rows):
-    bias = dict(bias_ids=i64([[1, 2]] * len(rows)), bias_values=f32([[1, -np.inf]] * len(rows)))
-    return decode_options(rows) | bias | dict(temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
+    """The history holds each row's likeliest ids, so that the penalties change the draw."""
+    rng, (count, width) = np.random.default_rng(0), rows.shape
+    allowed = rng.random((count, -(-width // 32) * 32), np.float32) < 0.9
+    history = rng.integers(width, size=(count, 2048))
+    history[:, ::32] = np.argsort(-f32(rows))[:, :64]
+    return (
+        dict(bitmask=np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+        | dict(prompt_ids=history[:, :1024].copy(), output_ids=history[:, 1024:].copy())
+        | dict(repetition_penalty=1.01, frequency_penalty=0.1, presence_penalty=0.1)
+        | dict(bias_ids=i64([[1, 2]] * count), bias_values=f32([[1, -np.inf]] * count))
+        | dict(temperature=0.8, top_k=50, top_p=0.9, min_p=0.01)
+    )
 
 
 class Launch(OpTest):
