@@ -45,8 +45,7 @@ class PagedAttentionTest(OpTest):
         theirs = arguments | {name: arguments[name].copy() for name in CACHES}
         expected = reference.cached_attention(**theirs)
         out, caches = self.run_op(arguments)
-        self.assertEqual(out.dtype, arguments["q"].dtype)
-        self.assert_same(out, expected, **tolerance(out.dtype))
+        self.assert_same(out, expected, narrowed=arguments["q"].dtype, **tolerance(out.dtype))
         self.assert_same(list(caches.values()), [theirs[name] for name in CACHES])
         return out
 
