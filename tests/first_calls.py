@@ -1,6 +1,6 @@
 """A quick tour of every kernel: each op test runs only as far as its first few calls.
 
-`pytest -p tests.first_calls` fits the suite to a slow tool, such as a sanitizer.
+`pytest -p tests.first_calls` fits the suite to a slow tool, such as compute-sanitizer.
 """
 
 import contextlib
