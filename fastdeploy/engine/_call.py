@@ -13,7 +13,7 @@ from ._loop import Loop
 from ._outputs import RequestError, StreamOutput
 from ._params import SamplingParams
 from ._request import Request
-from .prompts import Prompt
+from .prompts import Prompt, without_tensors
 
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -64,8 +64,7 @@ class Call:
 
 
 def _as_list(prompts: Any) -> list[Any]:
-    if hasattr(prompts, "tolist"):  # an array of NumPy, Paddle or PyTorch
-        prompts = prompts.tolist()
+    prompts = without_tensors(prompts)
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)

@@ -22,6 +22,15 @@ Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _MOST_CHARS_A_TOKEN, _CHARS_ALWAYS_READ, _MOST_CHARS = 32, 2**17, 2**22
 
 
+def without_tensors(value: Any) -> Any:
+    """An array of NumPy, Paddle or PyTorch as a list, and the items of `list(array)` as numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [item.tolist() if getattr(item, "ndim", None) == 0 else item for item in value]
+    return value
+
+
 class PromptReader:
     """It needs no weights, so bad prompts can be refused before any are loaded.
 
@@ -50,7 +59,7 @@ class PromptReader:
                 f"{name} must be text or a list of ids, got the keys {reprlib.repr(list(prompt))}. "
                 "Of a tokenizer's result pass input_ids, and pass messages to chat()"
             )
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        ids = without_tensors(prompt)
         if not isinstance(ids, list | tuple | range):
             raise TypeError(f"{name} must be text or a list of ids, got {reprlib.repr(prompt)}")
         return self._checked(ids, ids, name, only_scores)

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import paddle
 import pytest
 import torch
 import transformers
@@ -210,8 +211,12 @@ def test_chat_gives_transformers_ids_with_one_start_token(folder_of, tmp_path):
 
 
 def test_what_other_libraries_give_as_prompts(llm):
-    assert llm.generate(torch.tensor([[5, 6]]), LONG) == llm.generate([5, 6], LONG)
-    assert llm.generate([torch.tensor([5, 6])], LONG) == llm.generate([5, 6], LONG)
+    expected = llm.generate([5, 6], LONG)
+    for ids in torch.tensor([5, 6]), paddle.to_tensor([5, 6]):
+        for prompts in ids, ids[None], [ids], list(ids), [[5, ids[1]]]:
+            assert llm.generate(prompts, LONG) == expected
+    with pytest.raises(TypeError, match=r"an id in prompts\[0\] must be an int, got 5.0"):
+        llm.generate([[torch.tensor(5.0)]])
     encoded = transformers.PreTrainedTokenizerFast(tokenizer_object=llm.tokenizer)("hello")
     for prompts in encoded, [encoded], [{"role": "user", "content": "hi"}]:
         with pytest.raises(TypeError, match="pass input_ids, and pass messages to chat"):
