@@ -48,6 +48,7 @@ class Loop:
         self._requests: dict[int, Request] = {}
         self._stepping, self._this_step = threading.Lock(), threading.Lock()
         self._device = model.device_name()
+        self._was_cut_short = False
         with on_device(self._device):
             self._start_afresh()
 
