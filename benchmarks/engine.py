@@ -113,8 +113,8 @@ def queue(llm: LLM) -> Iterator[Pair]:
         # The model gives one result again and again, so that only the engine's time is left.
         hidden = paddle.randn([llm.max_num_seqs, llm.model.config.hidden_size])
         logits = llm.model.logits(hidden)
-        stubs = {"hidden_states": lambda *_: hidden, "logits": lambda *_: logits}
-        with mock.patch.multiple(type(llm.model), **stubs):
+        kind = type(llm.model)
+        with mock.patch.multiple(kind, hidden_states=lambda *_: hidden, logits=lambda *_: logits):
             return median(seconds(engine.step) for _ in range(48))
 
     title = "A step of 8 outside the model, with 1,000 waiting"
@@ -122,13 +122,13 @@ def queue(llm: LLM) -> Iterator[Pair]:
 
 
 def _drafts(title: str, llm: LLM, count: int, prompts: list[Any], params: SamplingParams) -> Pair:
-    texts = set()
+    texts = set[tuple[str, ...]]()
 
     def write(num_draft_tokens: int) -> float:
-        llm.num_draft_tokens, results = num_draft_tokens, []
-        taken = seconds(lambda: results.extend(llm.generate(p, params)[0] for p in prompts))
+        llm.num_draft_tokens = num_draft_tokens
+        outputs = (llm.generate(prompt, params)[0].outputs for prompt in prompts)
+        taken = seconds(lambda: texts.add(tuple(output.text for output in outputs)))
         llm.num_draft_tokens = 0
-        texts.add(tuple(result.outputs.text for result in results))
         if len(texts) > 1:
             raise AssertionError(f"{title}: the drafts changed the text")
         return taken

@@ -156,7 +156,7 @@ def main() -> None:
     weights = torch.from_numpy(
         np.ones((folder / "model.safetensors").stat().st_size // 4, np.float32)
     )
-    contenders = {OURS: functools.partial(our_steps, llm), **peers}
+    contenders: dict[str, Steps] = {OURS: functools.partial(our_steps, llm), **peers}
     rows = [
         row
         for name in args.only

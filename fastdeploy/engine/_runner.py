@@ -113,5 +113,5 @@ class Runner:
 def _moved(old: Tensor, new: Tensor) -> Tensor:
     if new.shape == old.shape:
         return old
-    new[: old.shape[0]] = old
+    new._slice(0, old.shape[0]).copy_(old, False)  # assigning to a slice takes ten times as long
     return new
