@@ -45,17 +45,18 @@ struct BlockRows {
 };
 
 // Decode waits on memory, and by itself keeps too few loads in flight. So the next block is asked
-// for a row at a time, all through the work on this one.
+// for a few rows at a time, all through the work on this one. With heads of 64, the transposition
+// asks for half of its rows and each product for a quarter, whatever the vectors' width.
 struct Lookahead {
   const char* const* next[2];
   int count = 0, done = 0, row_bytes = 0;
 
-  FD_SHARED void fetch_a_row() {
-    if (done == 2 * count) return;
-    const auto row =
-        reinterpret_cast<uintptr_t>(done < count ? next[0][done] : next[1][done - count]);
-    for (int at = 0; at < row_bytes; at += kLineBytes) prefetch(row + at);
-    ++done;
+  FD_SHARED void fetch(int rows) {
+    for (const int end = lesser(done + rows, 2 * count); done < end; ++done) {
+      const auto row =
+          reinterpret_cast<uintptr_t>(done < count ? next[0][done] : next[1][done - count]);
+      for (int at = 0; at < row_bytes; at += kLineBytes) prefetch(row + at);
+    }
   }
 };
 
@@ -157,7 +158,7 @@ class Attender {
         Floats* const to = &keys_[part * kLanes * kBlockVectors + first / kLanes];
         FD_UNROLL
         for (int i = 0; i < kLanes; ++i) to[i * kBlockVectors] = square[i];
-        ahead.fetch_a_row();
+        ahead.fetch(ceil_div(kLanes * kLanes, kBlockKeys));
       }
     }
     for (int i = 0; block.count < kBlockKeys && i < size_; ++i) {
@@ -165,10 +166,6 @@ class Attender {
                 &keys_[(i + 1) * kBlockVectors], Floats{});
     }
     ahead_ = ahead;
-  }
-
-  void fetch_rows(int count) {
-    for (int i = 0; i < count; ++i) ahead_.fetch_a_row();
   }
 
   template <int kRows>
@@ -189,7 +186,7 @@ class Attender {
           });
       for_each_place<kRows, kVectors>(
           [&](int row, int i) { weights[row][first + i] = tile[row][i] * params_.scale; });
-      fetch_rows(8);
+      ahead_.fetch(kVectors * kLanes / 2);
     }
     float keep[kRows];
     weigh(&softmaxes_[first_row], weights, visible, keep);
@@ -253,7 +250,7 @@ class Attender {
                              });
       for_each_place<kRows, kVectors>(
           [&](int row, int i) { sums[row * vectors_ + first + i] = tile[row][i]; });
-      fetch_rows(4 * kVectors);
+      ahead_.fetch(kVectors * kLanes / 2);
     }
     if constexpr (kVectors > 1)
       mix<kRows, kVectors / 2>(sums, weights, keep, values, begin, end, first);
