@@ -1,4 +1,4 @@
-"""Who holds which blocks of the cache, and which full blocks can be found again by their ids."""
+"""Who holds which blocks of the cache, and which blocks can be found again by their ids."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-# A shared prefix ends at a block's edge, so on average half a block is read again.
-BLOCK_SIZE = 8
+# Attention reads larger blocks faster. But prompts that part within a block each read all of it.
+BLOCK_SIZE = 16
 
-# A full block's name: that of all the tokens before it, and its own ids. Ids are compared, never
+# A block's key: the name of all the tokens before it, and its own ids. Ids are compared, never
 # only hashed, so a hit cannot be false.
 Key: TypeAlias = tuple[Hashable, bytes]
 
@@ -25,12 +25,15 @@ class Lease:
     blocks: array[int] = field(default_factory=lambda: array("i"))
     num_computed: int = 0  # the tokens whose keys and values the blocks hold
     draft_lag: int = 0  # the last of those that a draft model has yet to read
-    num_named: int = 0  # the leading blocks that have been given keys
+    num_named: int = 0  # the leading blocks that are full, and have been given keys
     prefix: Hashable = None  # the name of the tokens in them
 
-    def next_key(self, tokens: array[int]) -> Key:
-        start = self.num_named * BLOCK_SIZE
-        return self.prefix, tokens[start : start + BLOCK_SIZE].tobytes()
+    @property
+    def named_end(self) -> int:
+        return self.num_named * BLOCK_SIZE
+
+    def next_key(self, tokens: array[int], count: int = BLOCK_SIZE) -> Key:
+        return self.prefix, tokens[self.named_end : self.named_end + count].tobytes()
 
 
 class _Entry(NamedTuple):
@@ -73,11 +76,16 @@ class BlockManager:
         while lease.num_named < most // BLOCK_SIZE:
             if (entry := self._entries.get(lease.next_key(tokens))) is None:
                 break
-            self._holders[entry.block] += 1
-            self._kept.pop(entry.block, None)
-            lease.blocks.append(entry.block)
+            self._hold(lease, entry.block)
             lease.num_named, lease.prefix = lease.num_named + 1, entry.name
-        lease.num_computed = lease.num_named * BLOCK_SIZE
+        lease.num_computed = lease.named_end
+        # A block that is not full is taken over and not shared, since its new holder will fill it.
+        for count in range(min(most - lease.named_end, BLOCK_SIZE - 1), 0, -1):
+            if entry := self._entries.get(lease.next_key(tokens, count)):
+                self._hold(lease, entry.block)
+                self._forget(entry.block)
+                lease.num_computed += count
+                break
         return lease
 
     def extend(self, lease: Lease, num_tokens: int) -> bool:
@@ -92,12 +100,12 @@ class BlockManager:
 
     def name_full_blocks(self, lease: Lease, tokens: array[int]) -> None:
         while lease.num_named < (lease.num_computed - lease.draft_lag) // BLOCK_SIZE:
-            key, block = lease.next_key(tokens), lease.blocks[lease.num_named]
-            if key not in self._entries:
-                self._entries[key], self._keys[block] = _Entry(block, next(self._names)), key
-            lease.num_named, lease.prefix = lease.num_named + 1, self._entries[key].name
+            name = self._name_next(lease, lease.next_key(tokens))
+            lease.num_named, lease.prefix = lease.num_named + 1, name
 
-    def release(self, lease: Lease, keeps_contents: bool) -> None:
+    def release(self, lease: Lease, tokens: array[int], keeps_contents: bool) -> None:
+        if keeps_contents and (count := lease.num_computed - lease.draft_lag - lease.named_end) > 0:
+            self._name_next(lease, lease.next_key(tokens, count))  # for a chat's next turn
         # The last go first, since a block is of no use without those before it.
         for block in reversed(lease.blocks):
             self._holders[block] -= 1
@@ -108,6 +116,17 @@ class BlockManager:
             else:
                 self._forget(block)
                 self._freed.append(block)
+
+    def _name_next(self, lease: Lease, key: Key) -> int:
+        if key not in self._entries:
+            block = lease.blocks[lease.num_named]
+            self._entries[key], self._keys[block] = _Entry(block, next(self._names)), key
+        return self._entries[key].name
+
+    def _hold(self, lease: Lease, block: int) -> None:
+        self._holders[block] += 1
+        self._kept.pop(block, None)
+        lease.blocks.append(block)
 
     def _take(self) -> int:
         if self._freed:

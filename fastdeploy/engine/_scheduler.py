@@ -93,7 +93,7 @@ class Scheduler:
             return
         self.running.remove(sequence)
         is_wanted = self._shares_across_requests or not sequence.request.is_finished
-        self.blocks.release(sequence.lease, keeps_contents=is_wanted)
+        self.blocks.release(sequence.lease, sequence.tokens, self._can_share and is_wanted)
 
     def plan(self) -> list[Chunk]:
         """Each decode gets a token, and prompts share the rest of the budget in order."""
@@ -143,11 +143,11 @@ class Scheduler:
         most = request.unscored.start if request.unscored else len(tokens) - 1
         lease = self.blocks.find(self._root_of(request), tokens, most)
         # If this step reads its next block for another sequence, it will find that in the next.
-        can_find_more = self._can_share and lease.num_computed + BLOCK_SIZE <= most
+        can_find_more = self._can_share and lease.named_end + BLOCK_SIZE <= most
         should_wait = can_find_more and lease.next_key(tokens) in being_read
         should_wait |= sequence.number > 0 and bool(request.unscored)  # the first one scores
         if should_wait or not self.blocks.extend(lease, len(tokens) + self._most_drafts(sequence)):
-            self.blocks.release(lease, keeps_contents=True)
+            self.blocks.release(lease, tokens, keeps_contents=True)
             return False
 
         taken = {other.lease.slot for other in self.running}

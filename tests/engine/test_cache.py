@@ -56,12 +56,24 @@ def test_generated_tokens_are_cached_too(llm):
     (first,) = llm.generate(IDS[:3], LONG)
     prompt = first.prompt_token_ids + first.outputs.token_ids + [5]
     (second,) = llm.generate(prompt, EXACT)
-    assert second.num_cached_tokens == 24 and [second] == cold(llm, [prompt], EXACT)
+    assert second.num_cached_tokens == len(prompt) - 2  # the last one drawn was never read
+    assert [second] == cold(llm, [prompt], EXACT)
+
+
+def test_a_block_that_is_not_full_goes_to_one_request_with_the_same_ids(llm):
+    start = IDS[: BLOCK_SIZE + 3]
+    llm.generate(start, replace(EXACT, max_tokens=1))
+    prompts = [[*start[:-1], 0, 1], start, [*start, 2], [*start, 3]]
+    results = llm.generate(prompts, EXACT)
+    assert [result.num_cached_tokens - BLOCK_SIZE for result in results] == [0, 0, 3, 0]
+    assert results == cold(llm, prompts, EXACT)
 
 
 def test_prompts_of_one_call_read_their_common_start_once(llm):
     prompts = [[*IDS, last] for last in range(4)]
-    assert tokens_read(llm, lambda: llm.generate(prompts, replace(LONG, max_tokens=1))) == 44
+    assert (
+        tokens_read(llm, lambda: llm.generate(prompts, replace(LONG, max_tokens=1))) == len(IDS) + 4
+    )
 
 
 def test_a_cached_prefix_hides_no_prompt_logprobs(llm):
@@ -96,7 +108,7 @@ def test_blocks_do_not_outlive_their_weights(llm):
         assert after != before and after == cold(llm, [IDS], EXACT)
         before = after
     del weight
-    assert [llm.generate(IDS, EXACT)[0].num_cached_tokens for _ in range(2)] == [0, 32]
+    assert [llm.generate(IDS, EXACT)[0].num_cached_tokens for _ in range(2)] == [0, 4 * BLOCK_SIZE]
 
     llm.model.load_state_dict({k: v * 0.9 for k, v in llm.model.state_dict().items()})
     assert llm.generate(IDS, EXACT) == cold(llm, [IDS], EXACT) != before
@@ -111,7 +123,7 @@ def test_a_request_that_spans_a_change_of_weights_leaves_nothing_to_find(llm):
 
 
 def test_the_least_recently_used_go_first(llm):
-    llm.num_cache_tokens = 7 * BLOCK_SIZE
+    llm.num_cache_tokens = 9 * BLOCK_SIZE
     a, b, c = ([first] * (2 * BLOCK_SIZE + 1) for first in (1, 2, 3))
 
     def cached(prompt):
@@ -147,9 +159,9 @@ def test_the_default_cache_grows_and_keeps_what_it_holds(folder_of, kind):
 def test_a_request_that_could_never_fit_is_refused(llm):
     llm.num_cache_tokens = 50
     with pytest.raises(ValueError, match=r"prompts\[1\] has 40 tokens and may add 10, .* holds 48"):
-        llm.stream(["a", IDS], replace(LONG, max_tokens=10))
+        llm.stream(["a", IDS[:40]], replace(LONG, max_tokens=10))
     for most in 9, None:
-        assert len(llm.generate(IDS, replace(LONG, max_tokens=most))[0].outputs.token_ids) == 9
+        assert len(llm.generate(IDS[:40], replace(LONG, max_tokens=most))[0].outputs.token_ids) == 9
 
 
 def test_a_cache_that_does_not_fit_in_memory(llm):

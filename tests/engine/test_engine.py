@@ -126,7 +126,7 @@ def test_threads_add_while_others_step(llm):
 
 
 def random_request(rng):
-    stem = rng.choice([[], [3, 4] * 6, [3, 4] * 6 + [9] * 13])
+    stem = rng.choice([[], [3, 4] * 9, [3, 4] * 9 + [9] * 13])
     prompt = stem + [rng.randrange(3, 7) for _ in range(rng.randint(1, 9))]
     extras = [
         {"temperature": 0},
@@ -163,7 +163,7 @@ def test_a_storm(folder_of, kind, drafts, draft_kind, actions):
         engine.add_request(*request)
         solo += finish(engine).values()
 
-    llm.max_num_seqs, llm.max_num_batched_tokens, llm.num_cache_tokens = 5, 11, 72
+    llm.max_num_seqs, llm.max_num_batched_tokens, llm.num_cache_tokens = 5, 11, 96
     engine, expected, seen = llm.engine(), {}, defaultdict(int)
     texts, tokens = defaultdict(str), defaultdict(list)
     while actions > 0 or engine.has_unfinished_requests():

@@ -127,7 +127,7 @@ def test_a_draft_model_changes_no_result(folder_of):
 def test_a_model_accepts_all_its_own_drafts_after_a_cached_prefix_too(folder_of):
     llm = LLM(folder_of("llama"), draft_model=folder_of("llama"), max_num_batched_tokens=5)
     params, prompt = replace(LONG, max_tokens=33, frequency_penalty=0.5), [5, 6, 7]
-    for cached in 0, 32:
+    for cached in 0, 34:
         news = list(llm.stream(prompt, params))
         assert [len(item.token_ids) for item in news] == [1] + [4] * 8
         assert news[-1].result.num_cached_tokens == cached
