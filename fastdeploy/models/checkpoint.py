@@ -16,6 +16,7 @@ from ..layers.tensor_files import TensorFiles
 try:
     import huggingface_hub
     import safetensors  # noqa: F401
+    from huggingface_hub.utils import tqdm as hub_tqdm
     from tqdm import tqdm
 
     from ._tokenizer import TokenizerFiles
@@ -39,6 +40,13 @@ _SMALL_FILES = [
     _NAMED_TEMPLATES,
     _INDEX,
 ]
+
+
+class _LateBar(hub_tqdm):
+    """Shows nothing for files that are already in the cache."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1})
 
 
 class Checkpoint:
@@ -142,7 +150,7 @@ class Checkpoint:
         try:
             self.folder = Path(
                 huggingface_hub.snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=files
+                    self.name, revision=self._revision, allow_patterns=files, tqdm_class=_LateBar
                 )
             )
         except Exception as error:  # the hub's errors, and those of whichever client it uses
