@@ -12,8 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fastdeploy.layers.tensor_files import TensorFiles
-
 
 @functools.cache
 def shim(prefix: Path, source: str) -> ctypes.CDLL:
@@ -30,6 +28,8 @@ def shim(prefix: Path, source: str) -> ctypes.CDLL:
 def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
     """A Llama checkpoint in "float16" or "bfloat16", with no tokenizer."""
     import gguf
+
+    from fastdeploy.layers.tensor_files import TensorFiles  # it needs Paddle, and samplers do not
 
     config = json.loads((checkpoint / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]

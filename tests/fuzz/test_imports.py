@@ -18,3 +18,8 @@ def test_no_framework_is_imported():
     environment = os.environ | {"FASTDEPLOY_TEST_BACKENDS": "numpy"}
     command = [sys.executable, "-c", script]
     assert subprocess.check_output(command, cwd=ROOT, env=environment, text=True).split() == []
+
+
+def test_the_gpu_benchmarks_import_no_paddle():
+    script = "import sys, benchmarks.gpu, benchmarks.sweep; print('paddle' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
