@@ -80,6 +80,7 @@ void bind_dlpack(py::module_& module) {
     for (const Op& op : all_ops()) names.push_back(op.name);
     return names;
   });
+  module.def("first_form", translated(+[](std::string_view op) { return find_op(op).first_form; }));
   module.def("parameters", translated(describe_parameters));
   module.def("num_outputs",
              translated(+[](std::string_view op) { return find_op(op).outputs.size(); }));

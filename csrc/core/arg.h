@@ -20,11 +20,18 @@ struct Parameter {
   bool takes_none = false;
   bool is_written = false;
   bool may_be_on_cpu = false;
+  const char* later_form = nullptr;
 
   constexpr Parameter optional() const { return with(&Parameter::takes_none); }
   constexpr Parameter in_place() const { return with(&Parameter::is_written); }
   // The tensor may stay on the CPU when the others are on a GPU.
   constexpr Parameter or_on_cpu() const { return with(&Parameter::may_be_on_cpu); }
+  // The op gained this parameter, and those after it, once it had been released. See RegisterOp.
+  constexpr Parameter starts_form(const char* form) const {
+    Parameter copy = *this;
+    copy.later_form = form;
+    return copy;
+  }
 
  private:
   constexpr Parameter with(bool Parameter::* flag) const {

@@ -52,7 +52,21 @@ const Arg& Args::or_none(const char* name) const {
 RegisterOp::RegisterOp(Op op) {
   if (op.parameters.size() > kMostParameters)
     fail(ErrorKind::kRuntime, op.name, " has too many parameters");
-  table().push_back(std::move(op));
+  Op form = op;
+  form.parameters.clear();
+  size_t first_gained = kMostParameters;
+  for (const Parameter& parameter : op.parameters) {
+    if (parameter.later_form) {
+      table().push_back(form);
+      form.name = parameter.later_form, form.first_form = op.name;
+      // A call may give this form's parameters, and leave out those of the forms between.
+      first_gained = lesser(first_gained, form.parameters.size());
+      for (Parameter& each : std::span(form.parameters).subspan(first_gained))
+        each.takes_none = true;
+    }
+    form.parameters.push_back(parameter);
+  }
+  table().push_back(form);
 }
 
 const std::vector<Op>& all_ops() { return table(); }

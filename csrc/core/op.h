@@ -50,9 +50,14 @@ struct Op {
   OutputSpecs (*infer)(Args) = nullptr;
   // Checks the arguments, takes the outputs, and launches.
   void (*run)(Call&);
+  const char* first_form = nullptr;  // filled in for the later forms of an op that has grown
 };
 
 // A static one of these adds an op to the table.
+//
+// Paddle loads a program only if its ops have the parameters that they were exported with. So an op
+// that gains parameters enters the table once for each length of its list, and a call takes the
+// shortest form that holds all but trailing Nones. `run` reads the gained ones with `or_none`.
 struct RegisterOp {
   RegisterOp(Op op);
 };

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from .frameworks import FRAMEWORKS
 from .imports import when_imported
-from .native import build, dlpack
+from .native import FORMS, build, dlpack
 
 # A paddle.Tensor, or a NumPy, PyTorch or CuPy array. An op returns the kind that it was given.
 Tensor: TypeAlias = Any
@@ -20,8 +20,21 @@ bindings: dict[type, Binding] = {}
 
 def call(op: str, *values: Any) -> list[Tensor]:
     """Runs a compiled op on one value for each of its parameters, and returns its outputs."""
+    if op in FORMS:
+        op, values = _shortest_form(op, values)
     binding = bindings.get(type(values[0])) or _find_binding(op, type(values[0]))
     return binding(op, values)
+
+
+def _shortest_form(op: str, values: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """Of an op that has gained parameters: see RegisterOp in csrc/core/op.h."""
+    for form, count in FORMS[op]:
+        for value in values[count:]:
+            if value is not None:
+                break
+        else:
+            return form, values[:count]
+    return op, values
 
 
 def _find_binding(op: str, tensor_type: type) -> Binding:

@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
         "In the source folder run: pip install ."
     ) from error
 
-__all__ = ["Parameter", "build", "dlpack", "parameters_of"]
+__all__ = ["FORMS", "Parameter", "build", "dlpack", "parameters_of"]
 
 
 class Parameter(NamedTuple):
@@ -26,3 +26,16 @@ class Parameter(NamedTuple):
 
 def parameters_of(op: str) -> list[Parameter]:
     return [Parameter(*fields) for fields in dlpack.parameters(op)]
+
+
+def _later_forms() -> dict[str, list[tuple[str, int]]]:
+    forms: dict[str, list[tuple[str, int]]] = {}
+    for name in dlpack.op_names():
+        if first := dlpack.first_form(name):
+            known = forms.setdefault(first, [(first, len(parameters_of(first)))])
+            known.append((name, len(parameters_of(name))))
+    return forms
+
+
+# For each op that has grown, the name of each form and its number of parameters, shortest first.
+FORMS = _later_forms()

@@ -78,7 +78,7 @@ void run(Call& call) {
       value_cache.any_array(q.dtype, key_cache.size(0), kv_heads, capacity, head_size);
   params.scale = default_scale.integer ? 1 / std::sqrt(head_size) : scale.real;
   if (!std::isfinite(params.scale)) scale.reject("must be finite, got ", scale.real);
-  if (call.args.has("block_tables")) {
+  if (call.args.or_none("block_tables").given()) {
     read_paging(call, params);
   } else {
     params.sequences = read_sequences(call, cu_seqlens, slots, past_lens, key_cache, capacity);
@@ -87,24 +87,15 @@ void run(Call& call) {
   if (q.numel() > 0) call.launch(params);
 }
 
-Op attention(const char* name, std::initializer_list<Parameter> more) {
-  std::vector<Parameter> parameters = {tensor("q"),
-                                       tensor("k"),
-                                       tensor("v"),
-                                       tensor("key_cache").in_place(),
-                                       tensor("value_cache").in_place(),
-                                       tensor("cu_seqlens"),
-                                       tensor("slots"),
-                                       tensor("past_lens"),
-                                       real("scale"),
-                                       flag("default_scale")};
-  parameters.insert(parameters.end(), more);
-  return {name, parameters, {"out"}, infer, run};
-}
-
-// Two ops, because exported programs store each op's parameters.
-const RegisterOp by_slot(attention("cached_attention", {})),
-    paged(attention("paged_attention", {tensor("block_tables")}));
+const RegisterOp op(
+    {.name = "cached_attention",
+     .parameters = {tensor("q"), tensor("k"), tensor("v"), tensor("key_cache").in_place(),
+                    tensor("value_cache").in_place(), tensor("cu_seqlens"), tensor("slots"),
+                    tensor("past_lens"), real("scale"), flag("default_scale"),
+                    tensor("block_tables").starts_form("paged_attention")},
+     .outputs = {"out"},
+     .infer = infer,
+     .run = run});
 
 }  // namespace
 }  // namespace fd

@@ -68,12 +68,11 @@ Op sampled(const char* name, std::vector<Parameter> parameters) {
       name, parameters, {"logprob", "rank", "top_ids", "top_logprobs"}, infer_sampled, run_sampled};
 }
 
-const Op kProcessed =
-    sampled("processed_logprobs", sample_parameters({tensor("ids"), integer("num_logprobs")}));
 const RegisterOp raw(sampled("logprobs", {tensor("logits"), tensor("ids"), integer("num_logprobs"),
-                                          integer("vocab_size").optional()})),
-    processed(kProcessed),
-    processed_buffer(with_one_buffer(kProcessed, "processed_logprobs_from_buffer"));
+                                          integer("vocab_size").optional()}));
+const RegisterOp processed(sampled("processed_logprobs",
+                                   sample_parameters("processed_logprobs_from_buffer",
+                                                     {tensor("ids"), integer("num_logprobs")})));
 
 }  // namespace
 }  // namespace fd

@@ -28,7 +28,8 @@ AnyMatrix read_bias_values(const Arg& arg, int64_t rows, int64_t length) {
 
 }  // namespace
 
-std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more) {
+std::vector<Parameter> sample_parameters(const char* buffer_form,
+                                         std::initializer_list<Parameter> more) {
   std::vector<Parameter> parameters = {tensor("logits"),
                                        per_row(real("temperature")),
                                        per_row(integer("top_k")).optional(),
@@ -46,14 +47,10 @@ std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more) 
                                        tensor("bitmask").optional(),
                                        integer("vocab_size").optional()};
   parameters.insert(parameters.end(), more);
+  parameters.insert(parameters.end(),
+                    {tensor("token_ids").starts_form(buffer_form), per_row(integer("prompt_lens")),
+                     per_row(integer("output_lens"))});
   return parameters;
-}
-
-Op with_one_buffer(Op op, const char* name) {
-  op.name = name;
-  op.parameters.insert(op.parameters.end(), {tensor("token_ids"), per_row(integer("prompt_lens")),
-                                             per_row(integer("output_lens"))});
-  return op;
 }
 
 AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size) {
@@ -91,7 +88,7 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size, const A
     // A mask that is sized for the tokenizer bans the rest of a wider head.
     options.vocab_size = static_cast<int>(lesser(vocab_size, 32 * options.bitmask.cols));
   }
-  if (call.args.has("token_ids")) {
+  if (call.args.or_none("token_ids").given()) {
     if (prompt_ids.given() || output_ids.given()) {
       call["token_ids"].reject("takes the place of prompt_ids and output_ids");
     }

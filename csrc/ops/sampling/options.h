@@ -71,12 +71,9 @@ struct SampleOptions {
   }
 };
 
-// The logits, the options, and then `more`.
-std::vector<Parameter> sample_parameters(std::initializer_list<Parameter> more = {});
-
-// The same op, under `name`, with the history in one buffer. It is an op of its own because
-// exported programs store each op's parameters.
-Op with_one_buffer(Op op, const char* name);
+// The logits, the options, `more`, and in the form `buffer_form` the history as one buffer.
+std::vector<Parameter> sample_parameters(const char* buffer_form,
+                                         std::initializer_list<Parameter> more = {});
 
 // The columns of `logits` that are tokens.
 AnyMatrix read_logits(const Arg& logits, const Arg& vocab_size);

@@ -15,12 +15,11 @@ void run_sample(Call& call) {
   call.launch(params);
 }
 
-const Op kSample{.name = "sample",
-                 .parameters = sample_parameters(),
-                 .outputs = {"ids"},
-                 .infer = infer_sample,
-                 .run = run_sample};
-const RegisterOp sample(kSample), sample_buffer(with_one_buffer(kSample, "sample_from_buffer"));
+const RegisterOp sample({.name = "sample",
+                         .parameters = sample_parameters("sample_from_buffer"),
+                         .outputs = {"ids"},
+                         .infer = infer_sample,
+                         .run = run_sample});
 
 OutputSpecs infer_verify(Args args) {
   const Arg& drafts = args.named("draft_ids");
@@ -75,13 +74,13 @@ void run_verify(Call& call) {
   call.launch(params);
 }
 
-const Op kVerify{.name = "verify_drafts",
-                 .parameters = sample_parameters({tensor("draft_ids"), tensor("seq_lens_output")}),
-                 .outputs = {"ids", "counts"},
-                 .infer = infer_verify,
-                 .run = run_verify};
-const RegisterOp verify(kVerify),
-    verify_buffer(with_one_buffer(kVerify, "verify_drafts_from_buffer"));
+const RegisterOp verify({.name = "verify_drafts",
+                         .parameters = sample_parameters("verify_drafts_from_buffer",
+                                                         {tensor("draft_ids"),
+                                                          tensor("seq_lens_output")}),
+                         .outputs = {"ids", "counts"},
+                         .infer = infer_verify,
+                         .run = run_verify});
 
 }  // namespace
 }  // namespace fd

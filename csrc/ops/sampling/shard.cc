@@ -28,14 +28,15 @@ void run(Call& call) {
 }
 
 // One step of fastdeploy.distributed.sample.
-const Op kShard{.name = "sample_shard",
-                .parameters = sample_parameters(
-                    {integer("vocab_start"), integer("num_keys"), tensor("top_keys").optional(),
-                     tensor("messages").optional(), integer("num_ranks")}),
-                .outputs = {"message"},
-                .infer = infer,
-                .run = run};
-const RegisterOp shard(kShard), shard_buffer(with_one_buffer(kShard, "sample_shard_from_buffer"));
+const RegisterOp op({.name = "sample_shard",
+                     .parameters = sample_parameters("sample_shard_from_buffer",
+                                                     {integer("vocab_start"), integer("num_keys"),
+                                                      tensor("top_keys").optional(),
+                                                      tensor("messages").optional(),
+                                                      integer("num_ranks")}),
+                     .outputs = {"message"},
+                     .infer = infer,
+                     .run = run});
 
 }  // namespace
 }  // namespace fd

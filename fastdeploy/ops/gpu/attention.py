@@ -58,7 +58,5 @@ def cached_attention(
         [2.0, 3.0]
     """
     tensors = q, k, v, key_cache, value_cache, cu_seqlens, slots, past_lens
-    values = *tensors, 1.0 if scale is None else scale, scale is None
-    if block_tables is None:
-        return call("cached_attention", *values)[0]
-    return call("paged_attention", *values, block_tables)[0]
+    scaling = 1.0 if scale is None else scale, scale is None
+    return call("cached_attention", *tensors, *scaling, block_tables)[0]

@@ -94,17 +94,16 @@ def sample(
         >>> sample(np.array([[1, 4, 2], [3, 0, 3]], np.float32), temperature=0).tolist()
         [1, 0]
     """
-    values = (
-        logits, temperature, top_k, top_p, min_p, seed, position,
+    return call(
+        "sample", logits, temperature, top_k, top_p, min_p, seed, position,
         repetition_penalty, frequency_penalty, presence_penalty,
         prompt_ids, output_ids, bias_ids, bias_values, bitmask, vocab_size,
-    )  # fmt: skip
-    if token_ids is None and prompt_lens is None and output_lens is None:
-        return call("sample", *values)[0]
-    return call("sample_from_buffer", *values, token_ids, prompt_lens, output_lens)[0]
+        token_ids, prompt_lens, output_lens,
+    )[0]  # fmt: skip
 
 
 _DEFAULTS = dict(sample.__kwdefaults__ or {})
+_NUM_FIRST_OPTIONS = list(_DEFAULTS).index("token_ids")
 
 
 def all_options(caller: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -116,11 +115,9 @@ def all_options(caller: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def call_sampler(op: str, logits: Tensor, options: dict[str, Any], *more: Any) -> list[Tensor]:
-    """Runs an op that takes `all_options` and then `more`, in the form that its history needs."""
-    *values, token_ids, prompt_lens, output_lens = options.values()
-    if token_ids is None and prompt_lens is None and output_lens is None:
-        return call(op, logits, *values, *more)
-    return call(f"{op}_from_buffer", logits, *values, *more, token_ids, prompt_lens, output_lens)
+    """Runs an op that has `more` between `sample`'s first options and those that it gained."""
+    values = list(options.values())
+    return call(op, logits, *values[:_NUM_FIRST_OPTIONS], *more, *values[_NUM_FIRST_OPTIONS:])
 
 
 def sample_with_logprobs(
