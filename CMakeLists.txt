@@ -67,13 +67,16 @@ target_link_libraries(fastdeploy_kernels PRIVATE ${cpu_objects} Threads::Threads
 target_sources(fastdeploy_kernels PRIVATE "$<IF:$<BOOL:${with_cuda}>,${cuda_sources},csrc/cuda/absent.cc>")
 target_link_options(fastdeploy_kernels PRIVATE LINKER:-Bsymbolic-functions)
 
-add_library(dlpack_binding OBJECT csrc/bindings/dlpack.cc)
-target_link_libraries(dlpack_binding PUBLIC pybind11::module)
-target_compile_options(dlpack_binding PRIVATE $<$<BOOL:${FASTDEPLOY_SANITIZE}>:-O0>)
-set_target_properties(dlpack_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# Several modules link each of these.
+foreach(name dlpack runtime)
+  add_library(${name}_binding OBJECT csrc/bindings/${name}.cc)
+  target_link_libraries(${name}_binding PUBLIC pybind11::module)
+  target_compile_options(${name}_binding PRIVATE $<$<BOOL:${FASTDEPLOY_SANITIZE}>:-O0>)
+  set_target_properties(${name}_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endforeach()
 
 pybind11_add_module(dlpack NO_EXTRAS $<TARGET_OBJECTS:dlpack_binding>)
-target_link_libraries(dlpack PRIVATE fastdeploy_kernels)
+target_link_libraries(dlpack PRIVATE runtime_binding fastdeploy_kernels)
 install(TARGETS fastdeploy_kernels dlpack DESTINATION fastdeploy_native)
 
 include(cmake/paddle.cmake)

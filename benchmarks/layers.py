@@ -14,8 +14,9 @@ import transformers
 from benchmarks.harness import Row, median_seconds, table_of_rows
 from benchmarks.models import SMALL
 from fastdeploy._binding import dlpack
+from fastdeploy.devices import find_device
 from fastdeploy.models import load_pretrained
-from fastdeploy.models.step import Step
+from fastdeploy.network import Step
 
 PREFILL_TOKENS = 2048
 # Heads have 64 channels and a state of 128.
@@ -37,7 +38,8 @@ def one_mamba_layer(name: str) -> tuple[Any, Any]:
 
 def one_sequence(new: int, past: int, caches: Any) -> Step:
     cu_seqlens, slots, past_lens = (paddle.to_tensor(v, "int32") for v in ([0, new], [0], [past]))
-    return Step(paddle.arange(past, past + new), cu_seqlens, slots, past_lens, caches)
+    positions = paddle.arange(past, past + new)
+    return Step(find_device("paddle"), caches, positions, cu_seqlens, slots, past_lens)
 
 
 def time_mixer(name: str) -> Row:
@@ -46,7 +48,7 @@ def time_mixer(name: str) -> Row:
     x = np.random.default_rng(0).standard_normal(
         (PREFILL_TOKENS, ours.config.hidden_size), np.float32
     )
-    step = one_sequence(PREFILL_TOKENS, 0, ours.decoder.new_caches(1, PREFILL_TOKENS))
+    step = one_sequence(PREFILL_TOKENS, 0, ours.new_caches(1, PREFILL_TOKENS))
     our_x, their_x = paddle.to_tensor(x), torch.tensor(x[None])
     runs: tuple[Callable[[], Any], ...] = (
         lambda: ours.decoder(our_x.clone(), None, step),
@@ -68,7 +70,7 @@ def flatness() -> Iterator[Row]:
     """A Mamba step must not slow with position, nor an attention step with unused cache."""
 
     def decode_step(model: Any, past: int, capacity: int) -> Callable[[], object]:
-        caches, width = model.decoder.new_caches(1, capacity), model.config.hidden_size
+        caches, width = model.new_caches(1, capacity), model.config.hidden_size
         for start in range(0, past, PREFILL_TOKENS):
             new = min(past - start, PREFILL_TOKENS)
             model.decoder(paddle.randn([new, width]), None, one_sequence(new, start, caches))

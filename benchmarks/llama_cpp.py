@@ -29,7 +29,7 @@ def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
     """A Llama checkpoint in "float16" or "bfloat16", with no tokenizer."""
     import gguf
 
-    from fastdeploy.layers.tensor_files import TensorFiles  # it needs Paddle, and samplers do not
+    from fastdeploy._tensor_files import TensorFiles
 
     config = json.loads((checkpoint / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]

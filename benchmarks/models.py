@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+
+from fastdeploy.checkpoints import Checkpoint
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -22,8 +23,8 @@ _LARGE |= dict(num_attention_heads=32, num_key_value_heads=8, max_position_embed
 def folder_of(model: str, out: Path) -> Path:
     """SmolLM2, or a Llama with random bfloat16 weights, which is written under `out` once."""
     if model == "135m":
-        files = ["*.json", "model.safetensors"]
-        return Path(huggingface_hub.snapshot_download(SMALL, allow_patterns=files))
+        (checkpoint := Checkpoint(SMALL)).tensors()
+        return checkpoint.folder
     if not (out / model / "model.safetensors").exists():
         _write_random(out / model)
     return out / model

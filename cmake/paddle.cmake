@@ -27,7 +27,7 @@ pybind11_add_module(paddle_ops NO_EXTRAS
 set_source_files_properties(csrc/bindings/paddle_custom_op.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(paddle_ops SYSTEM PRIVATE ${paddle_root}/include)
 # No search path is recorded for libpaddle: `import paddle` has loaded it by the time this module is.
-target_link_libraries(paddle_ops PRIVATE fastdeploy_kernels ${paddle_root}/base/libpaddle.so)
+target_link_libraries(paddle_ops PRIVATE runtime_binding fastdeploy_kernels ${paddle_root}/base/libpaddle.so)
 target_link_options(paddle_ops PRIVATE LINKER:--no-as-needed)
 if(with_cuda AND paddle_build MATCHES "^paddlepaddle-gpu")
   set_source_files_properties(csrc/bindings/paddle_stream.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)

@@ -29,8 +29,8 @@ py::list infer_outputs(std::string_view name, const py::tuple& values) {
     std::vector<Arg> args;
     for (const Parameter& parameter : op.parameters) {
       const py::object value = values[args.size()];
-      Arg& arg =
-          args.emplace_back(Arg{.parameter = &parameter, .is_tensor = PyTuple_Check(value.ptr())});
+      Arg& arg = args.emplace_back(
+          Arg{.parameter = &parameter, .is_tensor = py::isinstance<py::tuple>(value)});
       if (!arg.is_tensor) {
         PythonHost::read_scalar(value, arg);
         continue;
@@ -51,27 +51,14 @@ py::list infer_outputs(std::string_view name, const py::tuple& values) {
   return outputs;
 }
 
-// Turns an Error into its Python exception.
-template <class Result, class... Parameters>
-auto translated(Result (*function)(Parameters...)) {
-  return [function](Parameters... values) {
-    try {
-      return function(values...);
-    } catch (const Error& error) {
-      PythonHost::raise(error);
-    }
-  };
-}
-
 }  // namespace
 
 void bind_dlpack(py::module_& module) {
-  py::class_<Framework>(module, "Binding", py::module_local())
+  bind_runtime(module);
+  py::class_<DlpackBinding, Runtime>(module, "Binding", py::module_local())
       .def(py::init<const py::object&>())
-      .def("call", [](const Framework& framework, std::string_view op, const py::tuple& values) {
-        return DlpackHost(framework, PyTuple_GetItem(values.ptr(), 0)).call(op, values);
-      });
-  py::class_<TorchBinding>(module, "TorchBinding", py::module_local())
+      .def("call", &DlpackBinding::call);
+  py::class_<TorchBinding, Runtime>(module, "TorchBinding", py::module_local())
       .def(py::init<const py::object&, const py::module_&>())
       .def("call", &TorchBinding::call)
       .def("call_if_plain", &TorchBinding::call_if_plain);
@@ -80,16 +67,15 @@ void bind_dlpack(py::module_& module) {
     for (const Op& op : all_ops()) names.push_back(op.name);
     return names;
   });
-  module.def("first_form", translated(+[](std::string_view op) { return find_op(op).first_form; }));
-  module.def("parameters", translated(describe_parameters));
-  module.def("num_outputs",
-             translated(+[](std::string_view op) { return find_op(op).outputs.size(); }));
-  module.def("infer", translated(infer_outputs));
+  module.def("first_form", [](std::string_view op) { return find_op(op).first_form; });
+  module.def("parameters", describe_parameters);
+  module.def("num_outputs", [](std::string_view op) { return find_op(op).outputs.size(); });
+  module.def("infer", infer_outputs);
   module.def("supported_isas", supported_isas);
-  module.def("active_isa", translated(active_isa_name));
-  module.def("set_active_isa", translated(set_active_isa));
-  module.def("num_threads", translated(num_threads));
-  module.def("set_num_threads", translated(set_num_threads));
+  module.def("active_isa", active_isa_name);
+  module.def("set_active_isa", set_active_isa);
+  module.def("num_threads", num_threads);
+  module.def("set_num_threads", set_num_threads);
 }
 
 }  // namespace fd

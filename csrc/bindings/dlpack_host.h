@@ -100,13 +100,15 @@ class DlpackHost : public PythonHost {
 
   int64_t random_seed() override { return framework_.random_seed().cast<int64_t>(); }
 
- protected:
+  py::list outputs() override { return outputs_; }
+
   bool read_tensor(py::handle value, Arg& arg) override {
     if (!py::isinstance(value, framework_.array_type)) return false;
     read_array(value, arg);
     return true;
   }
 
+ protected:
   void read_array(py::handle value, Arg& arg) {
     if (framework_.to_capsule.is_none()) {
       read_numpy(py::reinterpret_borrow<py::array>(value), arg);
@@ -141,7 +143,23 @@ class DlpackHost : public PythonHost {
   const Framework& framework_;
   py::handle like_;  // a tensor on the op's device
   bool has_gpu_ = false;
-  py::list held_;
+  py::list outputs_, held_;
+};
+
+class DlpackBinding final : public Runtime {
+ public:
+  explicit DlpackBinding(const py::object& description) : framework_(description) {}
+
+  py::list call(std::string_view op, const py::tuple& values) const {
+    return DlpackHost(framework_, PyTuple_GetItem(values.ptr(), 0)).call(op, values);
+  }
+
+  std::unique_ptr<PythonHost> host(py::handle like) const override {
+    return std::make_unique<DlpackHost>(framework_, like);
+  }
+
+ private:
+  const Framework framework_;
 };
 
 }  // namespace fd

@@ -14,22 +14,12 @@ namespace {
 
 class EagerHost final : public PaddleHost<PythonHost> {
  public:
-  py::list call(std::string_view name, const py::tuple& values) {
-    PythonHost::call(name, values);
-    return take_outputs();
-  }
-
-  py::list run(const Program& program, const py::tuple& inputs) {
-    PythonHost::run(program, inputs);
-    return take_outputs();
-  }
-
- private:
-  py::list take_outputs() {
+  py::list outputs() override {
+    py::list outputs;
     for (const paddle::Tensor& output : new_outputs_) {
-      outputs_.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
+      outputs.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
     }
-    return outputs_;
+    return outputs;
   }
 
   bool read_tensor(py::handle value, Arg& arg) override {
@@ -39,6 +29,12 @@ class EagerHost final : public PaddleHost<PythonHost> {
     // Autograd must learn that a value it saved is about to change.
     if (arg.parameter->is_written) source.bump_inplace_version();
     return true;
+  }
+};
+
+struct PaddleRuntime final : Runtime {
+  std::unique_ptr<PythonHost> host(py::handle) const override {
+    return std::make_unique<EagerHost>();
   }
 };
 
@@ -91,11 +87,8 @@ PYBIND11_MODULE(paddle_ops, module) {
   module.def("call", [](std::string_view op, const pybind11::tuple& values) {
     return fd::EagerHost().call(op, values);
   });
-  pybind11::class_<fd::Program>(module, "Program", pybind11::module_local())
-      .def(pybind11::init(&fd::PythonHost::make_program))
-      .def("run", [](const fd::Program& program, const pybind11::tuple& inputs) {
-        return fd::EagerHost().run(program, inputs);
-      });
+  fd::bind_runtime(module);
+  module.attr("runtime") = std::unique_ptr<fd::Runtime>(new fd::PaddleRuntime);
   module.def("is_unshared", fd::is_unshared);
   module.def("custom_op_name", fd::custom_op_name);
   module.def("split", fd::split);

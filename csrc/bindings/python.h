@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "core/program.h"
+#include "core/op.h"
 
 namespace fd {
 
@@ -15,6 +15,8 @@ namespace py = pybind11;
 
 class PythonHost : public Host {
  public:
+  virtual ~PythonHost() = default;
+
   // Runs the op on these values, one for each parameter, and returns its outputs.
   py::list call(std::string_view name, const py::tuple& values) {
     try {
@@ -22,62 +24,33 @@ class PythonHost : public Host {
       Arg args[kMostParameters];
       read_args(op, values, args);
       run_op(op, {args, op.parameters.size()}, *this);
-      return outputs_;
+      return outputs();
     } catch (const Error& error) {
       raise(error);
     }
   }
 
-  // `steps` has an op's name and its values for each. A tensor is there as a tuple of its number.
-  static Program make_program(int num_inputs, const py::list& steps) {
-    Program program(num_inputs);
-    try {
-      for (const py::handle step : steps) {
-        const auto [name, values] = step.cast<std::pair<std::string, py::tuple>>();
-        const Op& op = find_op(name);
-        std::vector<Arg> args;
-        std::vector<int> sources;
-        for (const Parameter& parameter : op.parameters) {
-          const py::object value = values[args.size()];
-          Arg& arg = args.emplace_back(
-              Arg{.parameter = &parameter, .is_tensor = PyTuple_Check(value.ptr())});
-          if (!arg.is_tensor) read_scalar(value, arg);
-          sources.push_back(arg.is_tensor ? value[py::int_(0)].cast<int>() : -1);
-        }
-        program.add(op, std::move(args), std::move(sources));
-      }
-    } catch (const Error& error) {
-      raise(error);
-    }
-    return program;
-  }
+  // Fills in `arg` if `value` is one of the framework's tensors, and says whether it was.
+  virtual bool read_tensor(py::handle value, Arg& arg) = 0;
+  // What `allocate_output` has made.
+  virtual py::list outputs() = 0;
 
-  py::list run(const Program& program, const py::tuple& inputs) {
-    try {
-      static constexpr Parameter kInput = tensor("an input of a program");
-      std::vector<Tensor> tensors;
-      tensors.reserve(program.num_inputs());
-      for (int i = 0; i < program.num_inputs(); ++i) {
-        Arg arg{.parameter = &kInput};
-        if (!read_tensor(inputs[i], arg) || !arg.device.is_cpu())
-          arg.reject("must be a CPU tensor");
-        tensors.push_back(arg);
-      }
-      program.run(std::move(tensors), *this);
-      return outputs_;
-    } catch (const Error& error) {
-      raise(error);
-    }
+  static void set_error(const Error& error) {
+    PyObject* const types[] = {PyExc_TypeError, PyExc_ValueError, PyExc_RuntimeError};
+    PyErr_SetString(types[static_cast<int>(error.kind)], error.what());
   }
 
   [[noreturn]] static void raise(const Error& error) {
-    PyObject* const types[] = {PyExc_TypeError, PyExc_ValueError, PyExc_RuntimeError};
-    PyErr_SetString(types[static_cast<int>(error.kind)], error.what());
+    set_error(error);
     throw py::error_already_set();
   }
 
   void release_interpreter() override { thread_state_ = PyEval_SaveThread(); }
   void acquire_interpreter() override { PyEval_RestoreThread(thread_state_); }
+
+  void check_signals() override {
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
 
   // Reads a value that is no tensor: None or a number.
   static void read_scalar(py::handle value, Arg& arg) {
@@ -113,14 +86,6 @@ class PythonHost : public Host {
          Py_TYPE(value.ptr())->tp_name);
   }
 
- protected:
-  ~PythonHost() = default;
-
-  // Fills in `arg` if `value` is one of the framework's tensors, and says whether it was.
-  virtual bool read_tensor(py::handle value, Arg& arg) = 0;
-
-  py::list outputs_;
-
  private:
   void read_args(const Op& op, const py::tuple& values, Arg* args) {
     if (values.size() != op.parameters.size()) {
@@ -144,5 +109,16 @@ class PythonHost : public Host {
 
   PyThreadState* thread_state_ = nullptr;
 };
+
+// What each binding is to the code in runtime.cc.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+  // For work on the device of the tensor `like`, which must outlive the host.
+  virtual std::unique_ptr<PythonHost> host(py::handle like) const = 0;
+};
+
+// Adds Runtime and its methods to a module.
+void bind_runtime(py::module_& module);
 
 }  // namespace fd

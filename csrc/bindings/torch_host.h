@@ -6,7 +6,7 @@
 
 namespace fd {
 
-class TorchBinding {
+class TorchBinding final : public Runtime {
  public:
   TorchBinding(const py::object& description, const py::module_& torch)
       : framework_(description),
@@ -31,6 +31,11 @@ class TorchBinding {
     } catch (const NotPlain&) {
       return py::none();
     }
+  }
+
+  // A model's tensors are our own, and so all plain.
+  std::unique_ptr<PythonHost> host(py::handle like) const override {
+    return std::make_unique<DlpackHost>(framework_, like);
   }
 
  private:

@@ -18,6 +18,8 @@ class Host {
   // Bracket a long CPU kernel, which calls none of the above.
   virtual void release_interpreter() {}
   virtual void acquire_interpreter() {}
+  // Lets Ctrl-C end a long run of ops, by an exception.
+  virtual void check_signals() {}
 
  protected:
   ~Host() = default;

@@ -1,85 +1,125 @@
 #include "core/program.h"
 
 #include <algorithm>
-#include <memory>
+#include <chrono>
 
 #include "core/error.h"
 
 namespace fd {
 namespace {
 
-// Owns the values between ops. Freeing each after its last use lets the next reuse warm memory.
-class Values final : public Host {
- public:
-  explicit Values(std::vector<Tensor> inputs)
-      : tensors_(std::move(inputs)), memory_(tensors_.size()) {}
+using Clock = std::chrono::steady_clock;
+constexpr auto kBetweenSignalChecks = std::chrono::milliseconds(100);
 
-  const Tensor& operator[](int number) const { return tensors_[number]; }
-  void free(int number) { memory_[number].reset(); }
-
-  Tensor allocate_output(DType dtype, const Shape& shape) override {
-    constexpr uintptr_t kLine = 64;
-    Tensor& tensor =
-        tensors_.emplace_back(Tensor{.dtype = dtype, .rank = static_cast<int>(shape.size())});
-    std::ranges::copy(shape, tensor.sizes);
-    tensor.set_contiguous_strides();
-    char* memory = memory_.emplace_back(new char[tensor.numel() * size_of(dtype) + kLine]).get();
-    tensor.data = memory + (-reinterpret_cast<uintptr_t>(memory) & (kLine - 1));
-    return tensor;
+Tensor part_of(const Tensor& whole, const Program::Source& source) {
+  if (!source.shape) return whole;
+  Tensor row = whole, part = whole;
+  row.sizes[0] = part.sizes[0] = 1;
+  part.rank = 1 + static_cast<int>(lesser<size_t>(source.shape->size(), kMaxRank - 1));
+  std::copy_n(source.shape->begin(), part.rank - 1, part.sizes + 1);
+  if (whole.rank < 2 || !row.is_contiguous() ||
+      !within(source.first, row.numel() - part.numel() + 1)) {
+    fail(ErrorKind::kValue, "a program takes columns that its tensor does not have");
   }
-
-  void* allocate_scratch(int64_t) override { refuse("GPU memory"); }
-  void* stream() override { refuse("stream"); }
-  int64_t random_seed() override { refuse("random seed"); }
-
- private:
-  [[noreturn]] static void refuse(const char* what) {
-    fail(ErrorKind::kRuntime, "a program has no ", what);
-  }
-
-  std::vector<Tensor> tensors_;
-  std::vector<std::unique_ptr<char[]>> memory_;
-};
-
-class WithoutInterpreter {
- public:
-  explicit WithoutInterpreter(Host& host) : host_(host) { host.release_interpreter(); }
-  ~WithoutInterpreter() { host_.acquire_interpreter(); }
-
- private:
-  Host& host_;
-};
+  part.set_contiguous_strides();
+  part.sizes[0] = whole.sizes[0], part.strides[0] = whole.strides[0];
+  part.data = static_cast<char*>(whole.data) + source.first * size_of(whole.dtype);
+  return part;
+}
 
 }  // namespace
 
-void Program::add(const Op& op, std::vector<Arg> args, std::vector<int> sources) {
-  for (size_t i = 0; i < args.size(); ++i) {
-    if (args[i].is_tensor) last_uses_.at(sources[i]) = steps_.size();
+// The host that a program's ops see. On the CPU it lets other Python threads run meanwhile.
+class Program::Run final : public Host {
+ public:
+  Run(const Program& program, std::span<const Tensor> inputs, Workspace& workspace, void* stream)
+      : program_(program), workspace_(workspace), stream_(stream) {
+    tensors_.reserve(program.values_.size() - program.kept_.size());
+    tensors_.assign(inputs.begin(), inputs.end());
   }
-  last_uses_.resize(last_uses_.size() + op.outputs.size(), -1);
-  steps_.push_back({&op, std::move(args), std::move(sources)});
+
+  ~Run() { set_released(false); }
+
+  void perform(const Step& step) {
+    if (Clock::now() > next_check_) {
+      set_released(false);
+      workspace_.host.check_signals();
+      next_check_ = Clock::now() + kBetweenSignalChecks;
+    }
+    set_released(workspace_.device.is_cpu());
+    args_ = step.args;
+    for (size_t i = 0; i < args_.size(); ++i) {
+      const Source& source = step.sources[i];
+      if (args_[i].is_tensor) static_cast<Tensor&>(args_[i]) = part_of(at(source.value), source);
+    }
+    run_op(*step.op, args_, *this);
+    for (const Tensor& scratch : std::exchange(scratch_, {})) workspace_.give_back(scratch);
+    for (const int value : step.dying) {
+      if (!program_.values_[value].is_result) workspace_.give_back(at(value));
+    }
+  }
+
+  Tensor allocate_output(DType dtype, const Shape& shape) override {
+    if (!program_.values_.at(program_.kept_.size() + tensors_.size()).is_result) {
+      return tensors_.emplace_back(workspace_.take(dtype, shape));
+    }
+    set_released(false);
+    tensors_.push_back(workspace_.result(num_results_++, dtype, shape));
+    set_released(workspace_.device.is_cpu());
+    return tensors_.back();
+  }
+
+  void* allocate_scratch(int64_t bytes) override {
+    return scratch_.emplace_back(workspace_.take(DType::kBool, {bytes})).data;
+  }
+
+  void* stream() override { return stream_; }
+  int64_t random_seed() override { fail(ErrorKind::kRuntime, "a program draws no seed"); }
+
+ private:
+  const Tensor& at(size_t value) const {
+    const std::vector<Tensor>& kept = program_.kept_;
+    return value < kept.size() ? kept[value] : tensors_.at(value - kept.size());
+  }
+
+  void set_released(bool is_released) {
+    if (std::exchange(is_released_, is_released) == is_released) return;
+    is_released ? workspace_.host.release_interpreter() : workspace_.host.acquire_interpreter();
+  }
+
+  const Program& program_;
+  Workspace& workspace_;
+  void* const stream_;
+  std::vector<Tensor> tensors_, scratch_;
+  std::vector<Arg> args_;
+  size_t num_results_ = 0;
+  bool is_released_ = false;
+  Clock::time_point next_check_ = Clock::now() + kBetweenSignalChecks;
+};
+
+Program::Program(std::vector<Tensor> kept, int num_inputs)
+    : kept_(std::move(kept)), num_inputs_(num_inputs), values_(kept_.size() + num_inputs) {}
+
+void Program::add(const Op& op, std::vector<Arg> args, std::vector<Source> sources) {
+  const int number = static_cast<int>(steps_.size());
+  Step& step = steps_.emplace_back(Step{&op, std::move(args), std::move(sources)});
+  for (const Source& source : step.sources) {
+    if (source.value < 0 || values_.at(source.value).last_step < 0) continue;
+    std::erase(steps_[std::exchange(values_[source.value].last_step, number)].dying, source.value);
+    step.dying.push_back(source.value);
+  }
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    step.dying.push_back(static_cast<int>(values_.size()));
+    values_.push_back({number});
+  }
 }
 
-void Program::run(std::vector<Tensor> inputs, Host& host) const {
-  Values values(std::move(inputs));
-  std::vector<Arg> args;
-  const auto run_step = [&](int number, Host& outputs) {
-    const Step& step = steps_.at(number);
-    args = step.args;
-    for (size_t i = 0; i < args.size(); ++i) {
-      if (args[i].is_tensor) static_cast<Tensor&>(args[i]) = values[step.sources[i]];
-    }
-    run_op(*step.op, args, outputs);
-    for (size_t i = 0; i < args.size(); ++i) {
-      if (args[i].is_tensor && last_uses_[step.sources[i]] == number) values.free(step.sources[i]);
-    }
-  };
-  const int last = static_cast<int>(steps_.size()) - 1;
-  {
-    const WithoutInterpreter released(host);
-    for (int number = 0; number < last; ++number) run_step(number, values);
+void Program::run(std::span<const Tensor> inputs, Workspace& workspace, void* stream) const {
+  if (inputs.size() != num_inputs_) {
+    fail(ErrorKind::kValue, "the program has ", num_inputs_, " inputs, got ", inputs.size());
   }
-  run_step(last, host);
+  Run run(*this, inputs, workspace, stream);
+  for (const Step& step : steps_) run.perform(step);
 }
 
 }  // namespace fd

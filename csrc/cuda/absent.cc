@@ -13,7 +13,13 @@ CurrentDevice::CurrentDevice(int) {
 CurrentDevice::~CurrentDevice() = default;
 bool Gpu::is_capturing() const { __builtin_trap(); }
 bool Gpu::can_reach(const void*) const { __builtin_trap(); }
+GpuLimits Gpu::limits() const { __builtin_trap(); }
+int64_t Gpu::free_bytes() const { __builtin_trap(); }
+std::shared_ptr<void> Gpu::pinned(int64_t) const { __builtin_trap(); }
+void Gpu::copy(void*, const void*, int64_t) const { __builtin_trap(); }
 void Gpu::wait() const { __builtin_trap(); }
 void Gpu::copy_to_host(void*, const void*, int64_t) const { __builtin_trap(); }
+Graph::Graph(const Gpu&, const std::function<void(void*)>&) { __builtin_trap(); }
+void Graph::launch(const Gpu&) const { __builtin_trap(); }
 
 }  // namespace fd

@@ -61,6 +61,9 @@ GpuLimits Gpu::limits() const {
                                       ordinal_));
     // Code for an older architecture has no cluster instructions, whatever card runs it.
     limits.has_clusters = probe.ptxVersion >= 90;
+    int major;
+    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal_));
+    limits.has_bfloat16 = major >= 8;
     known_ordinal = ordinal_;
   }
   return limits;
@@ -78,6 +81,23 @@ bool Gpu::can_reach(const void* host_memory) const {
   return attributes.type == cudaMemoryTypeHost && attributes.devicePointer == host_memory;
 }
 
+int64_t Gpu::free_bytes() const {
+  size_t free, total;
+  check_cuda(cudaMemGetInfo(&free, &total));
+  return static_cast<int64_t>(free);
+}
+
+std::shared_ptr<void> Gpu::pinned(int64_t bytes) const {
+  void* memory;
+  check_cuda(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable));
+  return {memory, cudaFreeHost};
+}
+
+void Gpu::copy(void* to, const void* from, int64_t bytes) const {
+  check_cuda(
+      cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream_)));
+}
+
 void Gpu::wait() const { check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream_))); }
 
 void Gpu::copy_to_host(void* to, const void* from, int64_t bytes) const {
@@ -86,8 +106,7 @@ void Gpu::copy_to_host(void* to, const void* from, int64_t bytes) const {
          "capture. Give its output size, keep its flags on the GPU, and unset ",
          "FASTDEPLOY_CHECK_INPUTS");
   }
-  const auto stream = static_cast<cudaStream_t>(stream_);
-  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
+  copy(to, from, bytes);
   wait();
 }
 

@@ -1,6 +1,9 @@
 // The GPU that a call runs on. This header needs no CUDA toolkit.
 #pragma once
 
+#include <functional>
+#include <memory>
+
 #include "core/host.h"
 
 namespace fd {
@@ -9,6 +12,7 @@ struct GpuLimits {
   int multiprocessors;
   int shared_bytes;  // the most that one block can ask for
   bool has_clusters;
+  bool has_bfloat16;
 };
 
 // Makes a device current for as long as it lives.
@@ -43,6 +47,13 @@ class Gpu {
     return static_cast<T*>(host_.allocate_scratch(count * sizeof(T)));
   }
 
+  int64_t free_bytes() const;
+  // Host memory that the stream can copy to and from while the host goes on.
+  std::shared_ptr<void> pinned(int64_t bytes) const;
+
+  // Puts a copy on the stream. Either side may be on the host.
+  void copy(void* to, const void* from, int64_t bytes) const;
+
   // Both wait for the stream.
   void wait() const;
   void copy_to_host(void* to, const void* from, int64_t bytes) const;
@@ -52,6 +63,18 @@ class Gpu {
   Host& host_;
   const int ordinal_;
   void* const stream_;
+};
+
+// Kernels and their arguments, which one launch runs again.
+class Graph {
+ public:
+  // `work` must launch on the stream that it is given, and neither wait nor allocate. Nothing runs.
+  Graph(const Gpu& gpu, const std::function<void(void* stream)>& work);
+
+  void launch(const Gpu& gpu) const;
+
+ private:
+  std::shared_ptr<void> executable_;
 };
 
 }  // namespace fd

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,12 +12,10 @@ from numpy.typing import NDArray
 
 from .dispatch import Tensor
 
-_Tensor, _CPU = paddle.base.core.eager.Tensor, paddle.CPUPlace()
 
-
-def device_of(tensor: Tensor) -> str:
-    place = tensor.place
-    return f"gpu:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+def empty(shape: Sequence[int], dtype: Any, place: Any) -> Tensor:
+    """Paddle's own takes the current device, which is the whole process's and not ours to set."""
+    return paddle._C_ops.empty(list(shape), dtype, place)
 
 
 def wrap(array: NDArray[Any]) -> Tensor:
@@ -27,24 +24,15 @@ def wrap(array: NDArray[Any]) -> Tensor:
     array = np.ascontiguousarray(
         array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
     )
-    return _Tensor(value=array, place=_CPU, zero_copy=True)
+    # Paddle's Tensor constructor, and so `to_tensor`, leaks memory at each call.
+    tensor = empty([0], paddle.float32, paddle.CPUPlace())
+    tensor.get_tensor().set(array, paddle.CPUPlace(), True)
+    return tensor
 
 
-@contextlib.contextmanager
-def on_device(device: str) -> Iterator[None]:
-    before = paddle.get_device()
-    if device == before:
-        yield
-        return
-    paddle.set_device(device)
-    try:
-        yield
-    finally:
-        paddle.set_device(before)
-
-
-def require_gpu() -> None:
+def require_gpu(number: int = 0) -> None:
     if not paddle.is_compiled_with_cuda():
         raise RuntimeError("there is no GPU to use: this Paddle was built without CUDA")
-    if paddle.device.cuda.device_count() == 0:
-        raise RuntimeError("there is no GPU to use: Paddle sees no CUDA device or driver")
+    if number >= (count := paddle.device.cuda.device_count()):
+        seen = f"only {count}" if count else "no CUDA device or driver"
+        raise RuntimeError(f"there is no GPU to use: Paddle sees {seen}")

@@ -34,7 +34,7 @@ def _load() -> ModuleType:
 
 
 _module = _load()
-Program, is_unshared, is_tensor = _module.Program, _module.is_unshared, paddle.is_tensor
+runtime, is_unshared = _module.runtime, _module.is_unshared
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 

@@ -33,7 +33,7 @@ def _empty(shape: list[Any], dtype: str, like: torch.Tensor) -> torch.Tensor:
     return like.new_empty(*shape or [()], dtype=getattr(torch, dtype))
 
 
-_binding = dlpack.TorchBinding(
+runtime = dlpack.TorchBinding(
     Framework(
         torch.Tensor,
         torch.utils.dlpack.to_dlpack,
@@ -54,7 +54,7 @@ def call(op: str, values: tuple[Any, ...]) -> list[torch.Tensor]:
         or forward_ad._current_level >= 0
         or (_is_torch_function_mode_enabled() and _is_key_included(torch.DispatchKey.PreDispatch))
     ):
-        outputs = _binding.call_if_plain(op, values)
+        outputs = runtime.call_if_plain(op, values)
         if outputs is not None:
             return outputs
     return _call_registered(op, values)
@@ -83,7 +83,7 @@ def _call_registered(op: str, values: tuple[Any, ...]) -> list[torch.Tensor]:
 
 
 def _run(schema: Schema, *arguments: Any) -> Any:
-    return schema.to_result(_binding.call(schema.op, schema.to_values(arguments)))
+    return schema.to_result(runtime.call(schema.op, schema.to_values(arguments)))
 
 
 def _register(op: str) -> Schema:

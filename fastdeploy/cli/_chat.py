@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from ._conversation import Conversation
 
 _PROMPT = ">>> "
+_FOR_FILES = "n", "logprobs", "prompt_logprobs"
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = _options.model_parser("chat", __doc__, max_tokens=512)
+    parser = _options.model_parser("chat", __doc__, max_tokens=512, left_out=_FOR_FILES)
     parser.usage = "%(prog)s MODEL [MESSAGE ...] [options]"
     parser.add_argument(
         "messages", metavar="MESSAGE", nargs="*", help="your turns, in place of standard input"
@@ -33,8 +34,7 @@ def run(argv: Sequence[str]) -> None:
     launch = Launch(arguments.tensor_parallel_size)
     is_typed = not arguments.messages and standard_input().isatty() and not launch.is_split
 
-    # Paddle takes seconds to import, which --help should not wait for.
-    from ..engine import LLM
+    # --help should not wait for the tokenizers.
     from ._conversation import Conversation
     from ._requests import RequestMaker
 
@@ -42,7 +42,7 @@ def run(argv: Sequence[str]) -> None:
     start = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     # A missing template, or one that takes no system prompt, shows before the weights are read.
     maker.make(Entry("the conversation", [*start, {"role": "user", "content": "Hi"}], is_chat=True))
-    llm = LLM(arguments.model, **_options.engine_options(arguments))
+    llm = maker.load()
 
     with open_output(None, launch) as output:
         conversation = Conversation(llm, maker, start, output)

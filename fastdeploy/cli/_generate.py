@@ -15,29 +15,22 @@ from ._output import as_json, as_text, in_order, open_output
 from ._prompt_files import Entry, read_prompts
 from ._terminal import standard_output, tell
 
-_SAMPLING: _options.Flags = {
-    "n": {"help": "completions for each prompt (default 1)"},
-    "logprobs": {"help": "with --output: this many likeliest ids for each new token"},
-    "prompt_logprobs": {"help": "the same for the prompt's tokens; --max-tokens 0 only scores"},
-}
-
 
 def run(argv: Sequence[str]) -> None:
     arguments = _parse(argv)
     if arguments.output in (None, "-"):
         standard_output()
-    options = _options.sampling_options(arguments) | _options.given(arguments, _SAMPLING)
+    options = _options.sampling_options(arguments)
     launch = Launch(arguments.tensor_parallel_size)
     entries = [Entry(f"prompt {number}", text) for number, text in enumerate(arguments.prompts, 1)]
     if arguments.prompts_file:
         entries += launch.read(lambda: read_prompts(arguments.prompts_file, arguments.input_format))
 
-    # Paddle takes seconds to import, which --help and a mistyped path should not wait for.
-    from ..engine import LLM
-    from ._requests import RequestMaker, streaming
+    from ._requests import RequestMaker, streaming  # --help should not wait for the tokenizers
 
-    requests = list(map(RequestMaker(arguments, options).make, entries))
-    llm = LLM(arguments.model, **_options.engine_options(arguments))
+    maker = RequestMaker(arguments, options)
+    requests = list(map(maker.make, entries))
+    llm = maker.load()
 
     start, num_new, is_first = time.perf_counter(), 0, True
     with (
@@ -74,8 +67,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="of --prompts-file (default jsonl for .jsonl, .ndjson and .json, else text)",
     )
     parser.add_argument("--output", metavar="FILE", help="write JSON Lines; - is standard output")
-    for name, settings in _SAMPLING.items():
-        parser.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", **settings)
     arguments = parser.parse_intermixed_args(argv)
 
     source, target = arguments.prompts_file, arguments.output

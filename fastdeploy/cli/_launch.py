@@ -13,7 +13,9 @@ class Launch:
         if num_ranks < 1:
             raise ValueError(f"--tensor-parallel-size must be at least 1, got {num_ranks}")
         self.is_split = num_ranks > 1
-        self.is_first = not self.is_split or _join(num_ranks) == 0
+        from ..devices import ranks_of_launch
+
+        self.is_first = ranks_of_launch(num_ranks).rank == 0
 
     def read(self, reader: Callable[[], T]) -> T:
         """What the first rank reads. The ranks share one standard input, and would race for it."""
@@ -31,21 +33,3 @@ class Launch:
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]  # type: ignore[return-value]
-
-
-def _join(num_ranks: int) -> int:
-    """This process's rank. Only here is Paddle imported before the prompts are read."""
-    from .._binding import paddle_import  # noqa: F401
-
-    # isort: split
-    import paddle
-
-    from ..distributed.ranks import Ranks
-
-    if (launched := paddle.distributed.get_world_size()) != num_ranks:
-        raise ValueError(
-            f"--tensor-parallel-size {num_ranks} needs as many processes, but found {launched}. "
-            f"Run: python -m paddle.distributed.launch --nproc_per_node={num_ranks} "
-            "python -m fastdeploy ..."
-        )
-    return Ranks.of_launch(num_ranks).rank

@@ -6,7 +6,7 @@ import argparse
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -62,43 +62,16 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 _REPEATED = {"action": "append", "metavar": "TEXT"}
-_SAMPLING: Flags = {
-    "max_tokens": {
-        "type": _count_or_none,
-        "help": "the most new tokens, or none to fill the context (default %(default)s)",
-    },
-    "min_tokens": {"type": int, "help": "do not stop within this many"},
-    "temperature": {"type": float, "help": "0 is greedy (default 1)"},
-    "top_k": {"type": int},
-    "top_p": {"type": float},
-    "min_p": {"type": float},
-    "seed": {"type": int},
-    "repetition_penalty": {"type": float},
-    "frequency_penalty": {"type": float},
-    "presence_penalty": {"type": float},
-    "stop": {**_REPEATED, "help": "end before this text, taken as it is; may be repeated"},
-    "stop_escaped": {
-        **_REPEATED,
-        "type": _unescaped,
-        "help": r"like --stop, where \n, \r, \t and \\ stand for their characters",
-    },
-    "stop_token_ids": {
-        "type": _ids,
-        "action": "extend",
-        "metavar": "ID,...",
-        "help": "end at any of these tokens",
-    },
-    "ignore_eos": {"action": "store_true", "help": "go on past the model's end tokens"},
-    "include_stop_str_in_output": {"action": "store_true", "help": "keep the text that stopped it"},
-    "skip_special_tokens": {
-        "action": argparse.BooleanOptionalAction,
-        "help": "leave special tokens out of the text (the default)",
-    },
-    "json_schema": {"type": _json_object, "metavar": "JSON|FILE", "help": "write JSON that fits"},
-    "regex": {"help": "write text that matches"},
-    "choices": {**_REPEATED, "help": "write one of these; repeat the flag for each"},
-    "bad_words": {**_REPEATED, "help": "never write this; may be repeated"},
-    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "never repeat a run of N tokens"},
+# How a flag takes each kind of option of SamplingParams.
+_KINDS: Mapping[Any, Mapping[str, Any]] = {
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    bool: {"action": argparse.BooleanOptionalAction},
+    "text": {"metavar": "TEXT"},
+    "texts": _REPEATED,
+    "ids": {"type": _ids, "action": "extend", "metavar": "ID,..."},
+    "schema": {"type": _json_object, "metavar": "JSON|FILE"},
+    "biases": {"type": lambda text: with_int_keys(_json_object(text)), "metavar": "JSON|FILE"},
 }
 _TEMPLATE: Flags = {
     "chat_template": {
@@ -114,6 +87,8 @@ _TEMPLATE: Flags = {
 }
 _ENGINE: Flags = {
     "revision": {"help": "a branch, tag or commit on the hub"},
+    "framework": {"choices": ["paddle", "torch", "numpy"], "help": "default: numpy on one CPU"},
+    "device": {"help": "cpu, cuda or cuda:N"},
     "dtype": {"choices": ["auto", "float32", "float16", "bfloat16"]},
     "max_num_seqs": {"type": int, "help": "sequences that run at once (default 8)"},
     "max_num_batched_tokens": {"type": int, "help": "the most tokens in a step"},
@@ -122,6 +97,8 @@ _ENGINE: Flags = {
         "action": argparse.BooleanOptionalAction,
         "help": "reuse the work on prompts that start alike (the default)",
     },
+    "gpu_memory_utilization": {"type": float, "help": "the cache's part of the free memory"},
+    "enforce_eager": {"action": "store_true", "default": None, "help": "use no CUDA graphs"},
     "num_draft_tokens": {"type": int, "help": "speculate on this many tokens a step"},
     "draft_model": {"metavar": "MODEL", "help": "a smaller model that proposes them"},
     "tensor_parallel_size": {
@@ -133,20 +110,44 @@ _ENGINE: Flags = {
 }
 
 
-def model_parser(command: str, description: str | None, max_tokens: int) -> Parser:
+def with_int_keys(biases: Mapping[str, Any]) -> dict[Any, Any]:
+    """JSON's keys are text."""
+    return {int(key) if key.isdecimal() else key: value for key, value in biases.items()}
+
+
+def _sampling_flags(left_out: Collection[str]) -> Flags:
+    from ..engine.params import OPTIONS  # `info` must work without the kernels
+
+    flags = {
+        name: {
+            **_KINDS[option.kind],
+            "help": option.help + "; may be repeated" * (option.kind == "texts"),
+        }
+        for name, option in OPTIONS.items()
+        if name not in left_out
+    }
+    flags["max_tokens"]["type"] = _count_or_none
+    escapes = r"like --stop, where \n, \r, \t and \\ stand for their characters"
+    return flags | {"stop_escaped": {**_REPEATED, "type": _unescaped, "help": escapes}}
+
+
+def model_parser(
+    command: str, description: str | None, max_tokens: int, left_out: Collection[str] = ()
+) -> Parser:
     parser = Parser(f"python -m fastdeploy {command}", description=description)
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    for title, flags in ("sampling", _SAMPLING), ("conversations", _TEMPLATE), ("model", _ENGINE):
+    sampling = _sampling_flags(left_out)
+    for title, flags in ("sampling", sampling), ("conversations", _TEMPLATE), ("model", _ENGINE):
         group = parser.add_argument_group(title)
         for name, settings in flags.items():
             group.add_argument("--" + name.replace("_", "-"), **settings)
-    parser.set_defaults(max_tokens=max_tokens)
+    parser.set_defaults(max_tokens=max_tokens, sampling_names=list(sampling))
     return parser
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those for SamplingParams."""
-    options = given(arguments, _SAMPLING) | {"max_tokens": arguments.max_tokens}
+    options = given(arguments, arguments.sampling_names) | {"max_tokens": arguments.max_tokens}
     for stop in options.get("stop", ()):
         # It is not read as an escape, since code and LaTeX do stop at a real backslash.
         if re.search(r"\\[nrt]", stop):
@@ -160,7 +161,17 @@ def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those for LLM."""
-    return given(arguments, _ENGINE)
+    return {"framework": _quickest_framework(arguments)} | given(arguments, _ENGINE)
+
+
+def _quickest_framework(arguments: argparse.Namespace) -> str:
+    """All give the same bits on the CPU, where NumPy starts seconds sooner."""
+    from .._binding import build
+
+    has_gpu_paddle = build.PADDLE.startswith("paddlepaddle-gpu") and arguments.device != "cpu"
+    if arguments.tensor_parallel_size > 1 or has_gpu_paddle:
+        return "paddle"
+    return "numpy" if arguments.device in (None, "cpu") else "torch"
 
 
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

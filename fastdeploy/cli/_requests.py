@@ -10,12 +10,12 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..checkpoints import Checkpoint, spec_of
 from ..engine import LLM, RequestError, SamplingParams
+from ..engine.params import OPTIONS
 from ..engine.prompts import PromptReader
-from ..models.checkpoint import Checkpoint
+from ._options import engine_options, with_int_keys
 from ._prompt_files import Entry
-
-_OPTIONS = frozenset(field.name for field in dataclasses.fields(SamplingParams) if field.init)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,12 @@ class RequestMaker:
         self._params = SamplingParams(**options)
         self._template = arguments.chat_template
         self._variables = arguments.chat_template_kwargs or {}
-        self._reader = PromptReader.of(Checkpoint(arguments.model, arguments.revision))
+        self._engine_options = engine_options(arguments)
+        self._checkpoint = Checkpoint(arguments.model, arguments.revision)
+        self._reader = PromptReader(spec_of(self._checkpoint), self._checkpoint)
+
+    def load(self) -> LLM:
+        return LLM(self._checkpoint, **self._engine_options)
 
     def make(self, entry: Entry) -> Request:
         options = {name: value for name, value in entry.fields.items() if _is_option(name, value)}
@@ -53,8 +58,8 @@ class RequestMaker:
                 raise ValueError(
                     f"{name}: {option} must be true or false, got {reprlib.repr(value)}"
                 )
-        if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are text
-            options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
+        if isinstance(biases := options.get("logit_bias"), dict):
+            options["logit_bias"] = with_int_keys(biases)
         elif biases is not None:
             raise ValueError(
                 f"{name}: logit_bias must map ids to numbers, got {reprlib.repr(biases)}"
@@ -79,7 +84,7 @@ class RequestMaker:
 
 def _is_option(name: str, value: object) -> bool:
     """A list of log-probabilities is the result of an earlier run."""
-    return name in _OPTIONS and not (name.endswith("logprobs") and isinstance(value, list))
+    return name in OPTIONS and not (name.endswith("logprobs") and isinstance(value, list))
 
 
 @contextlib.contextmanager

@@ -31,9 +31,9 @@ class Agreement:
         counts = [count for count, in agreement.shared]
     """
 
-    def __init__(self, name: str, group: collectives.Group = None, *, alone: bool = False) -> None:
+    def __init__(self, name: str, group: collectives.Group = None) -> None:
         collectives.rank(group)  # an outsider can tell no one, so it raises alone
-        self._is_alone = alone or collectives.size(group) == 1
+        self._is_alone = collectives.size(group) == 1
         self._name = name
         self._group = group
         self._settings = {"the call": name}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import paddle
 
 from .._binding import Tensor
-from .._binding.paddle_device import device_of, on_device
+from .._binding.paddle_device import empty
 
 
 def chunk(size: int, parts: int, index: int) -> range:
@@ -28,13 +28,11 @@ def is_empty(tensor: Tensor) -> bool:
 
 def empty_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Of `tensor`'s dtype and on its device, which need not be the current one."""
-    with on_device(device_of(tensor)):
-        return paddle.empty(shape, tensor.dtype)
+    return empty(shape, tensor.dtype, tensor.place)
 
 
 def zeros_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    with on_device(device_of(tensor)):
-        return paddle.zeros(shape, tensor.dtype)
+    return paddle._C_ops.full(list(shape), 0.0, tensor.dtype, tensor.place)
 
 
 def cut(tensor: Tensor, span: range, dim: int = 0) -> Tensor:

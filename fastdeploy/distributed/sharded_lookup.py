@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 import paddle
 
 from .._binding import Tensor
-from .._binding.paddle_device import device_of, on_device
 from ..ops.gpu import (
     embedding_gather,
     embedding_gather_backward,
@@ -114,8 +113,7 @@ class _ByColumn(_Lookup):
         ids = paddle.unique(self.ids)
         parts = collectives.all_gather(embedding_norms(ids, local, norm_type), self.group)
         # A row's norm is the norm of its parts' norms, but for p = 0, which counts and so adds.
-        with on_device(device_of(ids)):
-            rows = paddle.arange(len(ids))
+        rows = paddle.ones_like(ids).cumsum() - 1  # on their device, which `arange` cannot be told
         norms = embedding_norms(rows, parts.transpose([1, 0]), norm_type or 1)
         embedding_renorm(ids, local, max_norm, norms=norms)
 

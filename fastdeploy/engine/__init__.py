@@ -1,10 +1,9 @@
 """Text generation with continuous batching, built from the ops. Start reading at `_loop.py`."""
 
-from .._binding import paddle_import as _paddle_import  # noqa: F401
 from ._engine import Engine
 from ._llm import LLM
 from ._outputs import CompletionOutput, RequestError, RequestOutput, StreamOutput, TokenLogprobs
-from ._params import SamplingParams
+from .params import SamplingParams
 
 __all__ = [
     "LLM",

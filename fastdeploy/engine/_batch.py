@@ -4,52 +4,68 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
-from .._binding import Tensor
-from ..models.step import Caches, Step
-from ..ops.gpu import rebuild_padding
+import numpy as np
+from numpy.typing import NDArray
+
 from ._scheduler import Chunk
-from ._upload import padded, upload, vector
+from ._staging import Fields
 
 
-class Batch:
-    def __init__(self, chunks: Sequence[Chunk], caches: Caches) -> None:
-        ids = [chunk.ids() for chunk in chunks]
-        self._lengths = [len(each) for each in ids]
-        self.starts = [0, *accumulate(self._lengths)]
-        self.ids = vector([token for each in ids for token in each], "int64")
+def rounded(count: int) -> int:
+    """Up to a power of two. Few shapes then occur, and each can have a graph."""
+    return 1 << max(count - 1, 0).bit_length()
 
-        positions = [p for c in chunks for p in range(c.start, c.end + len(c.drafts))]
-        blocks = {chunk.sequence.lease.slot: chunk.sequence.lease.blocks for chunk in chunks}
-        tables = padded([blocks.get(slot, ()) for slot in range(max(blocks) + 1)], "int32")
-        self.step = Step(
-            positions=vector(positions, "int32"),
-            cu_seqlens=vector(self.starts, "int32"),
-            slots=vector(list(blocks), "int32"),
-            past_lens=vector([chunk.start for chunk in chunks], "int32"),
-            caches=caches,
-            block_tables=upload(tables),
-        )
 
-    def rows_to_draw_from(self, hidden: Tensor, counts: Sequence[int]) -> Tensor:
-        """The last `counts[b]` rows of each chunk, so that the head sees no others."""
-        if sum(counts) == self.starts[-1]:
-            return hidden
-        # rebuild_padding takes a chunk's rows from the end of its "prompt" on.
-        prompts = [length - count + 1 for length, count in zip(self._lengths, counts, strict=True)]
-        width, firsts = max(self._lengths), accumulate(counts, initial=0)
-        offsets = [
-            place * width - first
-            for place, (count, first) in enumerate(zip(counts, firsts, strict=False))
-            for _ in range(count)
-        ]
-        return rebuild_padding(
-            hidden,
-            self.step.cu_seqlens,
-            vector(self._lengths, "int32"),
-            self.step.past_lens,
-            vector(prompts, "int32"),
-            vector(offsets, "int32"),
-            width,
-            num_tokens=len(offsets),
-        )
+def table(rows: Sequence[Sequence[float]], dtype: str, height: int, width: int = 0) -> NDArray[Any]:
+    """Rows of any lengths. The padding is -1, which is no token."""
+    padded = np.full((height, max(rounded(max(map(len, rows))), width)), -1, dtype)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row
+    return padded
+
+
+def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None) -> Fields:
+    """The fields of a `Step`, and of `rebuild_padding` if only some rows are drawn from.
+
+    Args:
+        counts: How many of each chunk's last rows are.
+        table_width: For a graph, the least width of the block tables. Every size is then rounded.
+    """
+    size = rounded if table_width else int
+    ids, positions, lengths, past_lens, blocks = [], [], [], [], {}
+    for chunk in chunks:
+        own, lease = chunk.ids(), chunk.sequence.lease
+        ids += own
+        positions += range(chunk.start, chunk.start + len(own))
+        lengths.append(len(own))
+        past_lens.append(chunk.start)
+        blocks[lease.slot] = lease.blocks
+    no_tokens, no_chunks = (
+        [0] * (size(len(ids)) - len(ids)),
+        [0] * (size(len(chunks)) - len(chunks)),
+    )
+    lengths += no_chunks
+    lists = {
+        "ids": ids + no_tokens,
+        "positions": positions + no_tokens,
+        "cu_seqlens": [0, *accumulate(lengths)],
+        "slots": [*blocks] + [-1] * len(no_chunks),
+        "past_lens": past_lens + no_chunks,
+    }
+    if 0 < (num_rows := sum(counts)) < len(ids):
+        counts = [*counts, *no_chunks]
+        owners = [place for place, count in enumerate(counts) for _ in range(count)]
+        lists |= {
+            "lengths": lengths,
+            # A "prefill" keeps only its last row, and a decode all of its rows.
+            "prefills": [
+                length * (count == 1) for length, count in zip(lengths, counts, strict=True)
+            ],
+            "row_owners": owners + [-1] * (size(num_rows) - num_rows),
+            "first_rows": [0, *accumulate(counts)],
+        }
+    fields = {name: np.array(values, np.int32) for name, values in lists.items()}
+    by_slot = [blocks.get(slot, ()) for slot in range(max(blocks) + 1)]
+    return fields | {"block_tables": table(by_slot, "int32", size(len(by_slot)), table_width or 0)}

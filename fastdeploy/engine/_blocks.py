@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -50,12 +50,12 @@ class BlockManager:
     those that are kept only for their contents. So memory is touched only as it is needed.
 
     Args:
-        capacity: The number of blocks.
-        can_grow: Double the capacity whenever running sequences hold every block.
+        has_room: Whether the cache has this many blocks, after growing if it can.
+        capacity: How many it has now.
     """
 
-    def __init__(self, capacity: int, can_grow: bool) -> None:
-        self.capacity, self._can_grow = capacity, can_grow
+    def __init__(self, has_room: Callable[[int], bool], capacity: Callable[[], int]) -> None:
+        self._has_room, self._capacity = has_room, capacity
         self._holders: list[int] = []  # by block, for those that have ever been used
         self._freed: list[int] = []
         self._kept: OrderedDict[int, None] = OrderedDict()
@@ -91,11 +91,10 @@ class BlockManager:
     def extend(self, lease: Lease, num_tokens: int) -> bool:
         """Adds blocks until the lease has room for `num_tokens`, or adds none and returns False."""
         count = blocks_for(num_tokens) - len(lease.blocks)
-        while self.num_held + count > self.capacity:
-            if not self._can_grow:
+        if count > 0:
+            if not self._has_room(self.num_held + count):
                 return False
-            self.capacity *= 2
-        lease.blocks.extend(self._take() for _ in range(count))
+            lease.blocks.extend(self._take() for _ in range(count))
         return True
 
     def name_full_blocks(self, lease: Lease, tokens: array[int]) -> None:
@@ -131,7 +130,7 @@ class BlockManager:
     def _take(self) -> int:
         if self._freed:
             block = self._freed.pop()
-        elif len(self._holders) < self.capacity:
+        elif len(self._holders) < self._capacity():
             block = len(self._holders)
             self._holders.append(0)
         else:

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from ._intake import make_request
 from ._loop import Loop
-from ._outputs import RequestError, StreamOutput
-from ._params import SamplingParams
+from ._outputs import StreamOutput, error_of
 from ._request import Request
+from .params import SamplingParams
 from .prompts import Prompt, without_tensors
 
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
@@ -27,9 +27,9 @@ class Call:
     def __init__(self, loop: Loop, prompts: Prompts, params: Params) -> None:
         self._loop = loop
         self._news: deque[StreamOutput] = deque()
-        listed = _as_list(prompts)
+        listed, owner = _as_list(prompts), object()
         self._unsent = deque(
-            make_request(loop, prompt, options, self._news, index)
+            make_request(loop, prompt, options, self._news, index, owner)
             for index, (prompt, options) in enumerate(
                 zip(listed, _for_each(params, len(listed)), strict=True)
             )
@@ -48,7 +48,7 @@ class Call:
                 while self._news:
                     item = self._news.popleft()
                     if error := self._sent[item.request_id].error:
-                        raise RequestError(item.index, error)
+                        raise error_of(item.index, error)
                     if item.result:
                         finished += self._sent.pop(item.request_id).work
                     yield item

@@ -8,7 +8,7 @@ from collections import deque
 from ._intake import make_request
 from ._loop import Loop
 from ._outputs import StreamOutput
-from ._params import SamplingParams
+from .params import SamplingParams
 from .prompts import Prompt
 
 
@@ -26,6 +26,7 @@ class Engine:
             ValueError: If the prompt or its options are bad, or the cache could never hold it.
         """
         request = make_request(self._loop, prompt, sampling_params, self._news)
+        self._loop.weights.expect_changes()
         self._loop.add(request)
         return request.id
 

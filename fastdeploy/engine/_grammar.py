@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._params import SamplingParams
+from ._interrupts import uninterrupted
+from .params import SamplingParams
 
 # With free white space, a small model can write line breaks until it runs out of tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -61,7 +62,8 @@ class Grammars:
         if self._tokenizer is None:
             raise ValueError(f"{name} has a constraint, but the checkpoint has no tokenizer.json")
         try:
-            return self._compiled(_source_of(params))
+            # llguidance would take a handler's exception for a fault in the constraint.
+            return uninterrupted(lambda: self._compiled(_source_of(params)))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} has a constraint that cannot be used: {error}") from None
 

@@ -6,13 +6,14 @@ import reprlib
 import zlib
 from array import array
 from collections import deque
+from collections.abc import Hashable
 
-import paddle
-
+from ._blocks import BLOCK_SIZE
+from ._forks import fresh_seed
 from ._loop import Loop
 from ._outputs import StreamOutput
-from ._params import SamplingParams
 from ._request import Request
+from .params import SamplingParams
 from .prompts import Prompt
 
 
@@ -22,8 +23,9 @@ def make_request(
     params: SamplingParams | None,
     news: deque[StreamOutput],
     index: int | None = None,
+    owner: Hashable = None,
 ) -> Request:
-    """`index` is the prompt's place among those of one call."""
+    """`index` is the prompt's place among those of one call, and `owner` stands for that call."""
     reader, name = loop.reader, "the prompt" if index is None else f"prompts[{index}]"
     params = SamplingParams() if params is None else params
     with loop.model.ranks.agreement("LLM") as agreement:
@@ -35,7 +37,7 @@ def make_request(
         agreement.require_same(
             **{f"the checksum of {name}": zlib.crc32(array("q", ids))}, sampling_params=params
         )
-        agreement.share(_random_seed() if params.seed is None else int(params.seed))
+        agreement.share(fresh_seed(loop.model.device) if params.seed is None else int(params.seed))
     request_id = next(loop.request_ids)
     return Request(
         id=request_id,
@@ -49,11 +51,13 @@ def make_request(
         grammar=reader.grammars.of(params, name),
         bad_sequences=reader.bad_sequences(params, name),
         news=news,
+        owner=owner or request_id,
     )
 
 
 def _max_tokens(loop: Loop, prompt_len: int, params: SamplingParams, name: str) -> int:
-    most, cache = loop.reader.max_model_len - prompt_len, loop.limits.cache_tokens
+    most = loop.reader.max_model_len - prompt_len
+    cache = None if loop.cache.can_grow else loop.cache.num_blocks * BLOCK_SIZE
     if params.max_tokens is not None:
         most = min(most, int(params.max_tokens))
     elif cache is not None:
@@ -65,8 +69,3 @@ def _max_tokens(loop: Loop, prompt_len: int, params: SamplingParams, name: str) 
             "raise num_cache_tokens or lower max_tokens"
         )
     return most
-
-
-def _random_seed() -> int:
-    high, low = paddle.randint(0, 2**31 - 1, [2]).tolist()
-    return high << 31 | low

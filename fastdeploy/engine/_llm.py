@@ -3,68 +3,83 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._checks import check_int
-from ..models.packed import PackedModel
-from ..models.pretrained import load_model, load_pretrained
+from ..devices import Device, find_device, first_agreement
+from ..network import Model
 from ._call import Call, OnProgress, Params, Prompts
 from ._engine import Engine
+from ._limits import Limits
 from ._loop import Loop
 from ._outputs import RequestOutput, StreamOutput
-from ._scheduler import Limits
+from ._weights import Weights
 from .prompts import Conversation, PromptReader
 
+if TYPE_CHECKING:
+    from ..checkpoints import Checkpoint
+
 _DRAFTS_FROM_A_MODEL = 3
+_FOR_CHECKPOINTS = "paddle", None, "auto", None, 1  # their defaults
+# For making a shared loop. By process, since a child would wait for ever for its parent's.
+_locks: dict[int, threading.RLock] = {}
 
 
 class LLM:
-    """A checkpoint, ready to continue prompts on Paddle's current device.
+    """A model, ready to continue prompts.
 
     Calls from several threads share steps and a cache. Ctrl-C, an error or a dropped iterator ends
-    only the call that it reaches. The options from `max_num_seqs` to `enable_prefix_caching` are
+    only the call that it reaches. The options from `max_num_seqs` to `enforce_eager` are
     attributes, and a change to one holds from the next call.
 
     Args:
-        model: A folder or a hub name, as for `fastdeploy.models.load_pretrained`.
+        model: A checkpoint's folder or its name on the hub, or a `GPTModel` or `MambaModel`.
+        tokenizer: A folder or a hub name to take the tokenizer, the chat template and the end
+            tokens from. By default it is the checkpoint.
+        framework: "paddle", "torch" or "numpy". Only that one is imported.
+        device: "cpu", "cuda" or "cuda:N". By default it is the framework's current one.
         max_num_seqs: The most completions that run at once.
         max_num_batched_tokens: The most tokens in a step, drafts apart. Longer prompts go in parts.
         num_draft_tokens: If positive, guess this many tokens ahead, and check them in one step. The
             default is 0, or 3 with `draft_model`. Not for models with Mamba layers.
-        num_cache_tokens: The most tokens whose keys and values are held. By default the cache grows
-            to what the running requests need.
+        num_cache_tokens: The most tokens whose keys and values are held. By default the CPU's cache
+            grows to what the running requests need.
         enable_prefix_caching: Let a request reuse what an earlier one computed for the same start.
+        gpu_memory_utilization: The part of a GPU's free memory that the cache takes by default.
+        enforce_eager: Use no CUDA graphs.
         draft_model: A smaller checkpoint with the same vocabulary, to make the guesses. Without
             one they come from repeats in each request's own text.
-        dtype: As for `load_pretrained`.
+        dtype: As for `fastdeploy.models.load_pretrained`.
         revision: A branch, tag or commit of a model on the hub.
         tensor_parallel_size: Split the model over this many processes of
             `paddle.distributed.launch`, each of which makes the same calls.
 
     Attributes:
-        model: The `GPTModel` or `MambaModel`.
-        tokenizer: A `tokenizers.Tokenizer`, or None if the checkpoint has no tokenizer.json.
+        tokenizer: A `tokenizers.Tokenizer`, or None if there is no tokenizer.json.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Checkpoint | Model,
         *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        framework: str = "paddle",
+        device: str | Device | None = None,
         max_num_seqs: int = 8,
         max_num_batched_tokens: int = 512,
         num_draft_tokens: int | None = None,
         num_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
+        gpu_memory_utilization: float = 0.9,
+        enforce_eager: bool = False,
         draft_model: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
         revision: str | None = None,
         tensor_parallel_size: int = 1,
     ) -> None:
-        # Imported here, so that a missing extra is reported only to those who need it.
-        from ..models.checkpoint import Checkpoint
-
         if num_draft_tokens is None:
             num_draft_tokens = 0 if draft_model is None else _DRAFTS_FROM_A_MODEL
         self.max_num_seqs = max_num_seqs
@@ -72,16 +87,59 @@ class LLM:
         self.num_draft_tokens = num_draft_tokens
         self.num_cache_tokens = num_cache_tokens
         self.enable_prefix_caching = enable_prefix_caching
+        self.gpu_memory_utilization = gpu_memory_utilization
+        self.enforce_eager = enforce_eager
         self._limits()
         check_int("tensor_parallel_size", tensor_parallel_size, 1)
+        if framework != "paddle" and tensor_parallel_size > 1:
+            raise ValueError(
+                f"tensor_parallel_size needs the framework 'paddle', got {framework!r}"
+            )
 
-        checkpoint = Checkpoint(model, revision)
-        self._reader = PromptReader.of(checkpoint)
-        self.tokenizer = self._reader.tokenizer
-        self._draft_model = None if draft_model is None else self._load_draft(draft_model, dtype)
-        self.model = load_model(checkpoint, dtype, tensor_parallel_size)
+        self._framework, self._checkpoint = framework, None
         self._shared: tuple[object, Loop] | None = None
-        self._shared_loop()
+        text = (
+            None
+            if tokenizer is None
+            else _checkpoints().Checkpoint(tokenizer, needs="tokenizer.json")
+        )
+        if isinstance(model, Model):
+            if (framework, device, dtype, revision, tensor_parallel_size) != _FOR_CHECKPOINTS:
+                raise ValueError(
+                    "framework, device, dtype, revision and tensor_parallel_size say how to load a "
+                    "checkpoint, and this model has its own"
+                )
+            place, dtype = model.device, model.dtype
+        else:
+            place = find_device(framework, device)
+            self._checkpoint = checkpoint = _checkpoint_of(model, revision)
+            text = text or checkpoint
+            PromptReader(_checkpoints().spec_of(checkpoint), text)  # before the weights are fetched
+        self._draft_model = None if draft_model is None else _load_draft(draft_model, place, dtype)
+        if not isinstance(model, Model):
+            model = _load(checkpoint, place, dtype, tensor_parallel_size)
+        self._use(model, text)
+        self.tokenizer = self._reader.tokenizer
+
+    @property
+    def model(self) -> Any:
+        """The `GPTModel` or `MambaModel`. A change to it counts from the next call.
+
+        It is built when it is asked for. For as long as it is held, it is a second copy of the
+        weights, which each call reads once to see whether it has changed.
+        """
+        if self._framework != "paddle":
+            raise AttributeError(
+                f"model is a Paddle layer, but the framework is {self._framework!r}"
+            )
+        return self._weights.layers()
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"model must be a GPTModel or a MambaModel, got {type(model).__name__}")
+        self._use(model, self._reader.checkpoint)
+        self._framework = "paddle"
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
         """Continues each prompt, and returns the results in the prompts' order.
@@ -105,6 +163,7 @@ class LLM:
         `on_progress(done, total)` is called after each step. It counts prompt tokens and
         `max_tokens`, and a request that stops early counts in full.
         """
+        self._weights.expect_changes()
         return Call(self._shared_loop(), prompts, sampling_params).run(on_progress)
 
     def chat(
@@ -146,33 +205,82 @@ class LLM:
         """A new queue and cache for this model, with the present options."""
         return Engine(self._new_loop())
 
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model as it is now, and its tokenizer, for `LLM` and transformers to load.
+
+        Raises:
+            ValueError: If no kind of checkpoint can hold this model. Nothing is written then.
+        """
+        self._weights.expect_changes()
+        if not (model := self._weights.current()).is_fixed:
+            raise ValueError("a checkpoint cannot hold hooks, or layers that are not ours")
+        _checkpoints().save(model, folder, self._checkpoint, self._reader.checkpoint)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shared": None}  # a copy gets a queue and a cache of its own
+
+    def _use(self, model: Model, text: Checkpoint | None) -> None:
+        if not (model.spec.pre_process and model.spec.post_process):
+            raise ValueError("LLM needs a whole model, with pre_process and post_process")
+        self._check_drafts(model)
+        self._reader, self._weights = PromptReader(model, text), Weights(model)
+
+    def _check_drafts(self, model: Model) -> None:
+        if self.num_draft_tokens and not model.can_rewind:
+            raise ValueError(
+                "num_draft_tokens needs a model without Mamba layers, "
+                "whose state cannot take back a rejected token"
+            )
+        if self._draft_model and self._draft_model.vocab_size != model.vocab_size:
+            raise ValueError(
+                f"draft_model must have the model's vocabulary of {model.vocab_size} "
+                f"tokens, got {self._draft_model.vocab_size}"
+            )
 
     def _limits(self) -> Limits:
         return Limits(**{option.name: getattr(self, option.name) for option in fields(Limits)})
 
     def _new_loop(self) -> Loop:
-        return Loop(self.model, self._draft_model, self._reader, self._limits())
+        limits = self._limits()
+        self._check_drafts(self._weights.current())
+        return Loop(self._weights, self._draft_model, self._reader, limits)
 
     def _shared_loop(self) -> Loop:
-        """A loop suits one shape of cache. Calls that are under way finish on the old one."""
-        decoder = self.model.decoder
-        layout = self.model.device_name(), decoder.any_weight().dtype, len(decoder.layers)
-        needs, shared = (self._limits(), self.model, layout), self._shared
-        if shared is None or shared[0] != needs:
-            shared = self._shared = needs, self._new_loop()
-        return shared[1]
+        """Calls that are under way finish on the old one. A child leaves its parent's calls."""
+        needs = self._limits(), self._weights, os.getpid()
+        if (shared := self._shared) and shared[0] == needs:
+            return shared[1]
+        del shared
+        with _locks.setdefault(os.getpid(), threading.RLock()):
+            if self._shared is None or self._shared[0] != needs:
+                self._shared = None  # its cache may hold most of a GPU
+                self._shared = needs, self._new_loop()
+            return self._shared[1]
 
-    def _load_draft(self, name: str | os.PathLike[str], dtype: str) -> PackedModel:
-        draft = load_pretrained(name, dtype=dtype)
-        if not draft.can_rewind:
-            raise ValueError(
-                "draft_model must have no Mamba layers, which cannot take back a token"
-            )
-        if draft.vocab_size != self._reader.vocab_size:
-            raise ValueError(
-                f"draft_model must have the model's vocabulary of {self._reader.vocab_size} "
-                f"tokens, got {draft.vocab_size}"
-            )
-        return draft
+
+def _checkpoints() -> Any:
+    """Imported late, so that a missing extra is reported only to those who need it."""
+    from .. import checkpoints
+
+    return checkpoints
+
+
+def _checkpoint_of(name: Any, revision: str | None = None) -> Checkpoint:
+    kind = _checkpoints().Checkpoint
+    return name if isinstance(name, kind) else kind(name, revision)
+
+
+def _load(checkpoint: Checkpoint, device: Device, dtype: str, num_ranks: int = 1) -> Model:
+    with (
+        first_agreement("LLM", num_ranks) as agreement,
+        _checkpoints().open_model(checkpoint, device, dtype, num_ranks, agreement) as (model, read),
+    ):
+        model.load(device, read)
+    return model
+
+
+def _load_draft(name: str | os.PathLike[str], device: Device, dtype: str) -> Model:
+    draft = _load(_checkpoint_of(name), device, dtype)
+    if not draft.can_rewind:
+        raise ValueError("draft_model must have no Mamba layers, which cannot take back a token")
+    return draft

@@ -7,6 +7,7 @@ requests -> scheduler -> packed batch -> runner -> text
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -14,14 +15,17 @@ import zlib
 from collections import deque
 from functools import partial
 
-from .._binding.paddle_device import on_device
-from ..models.packed import PackedModel
+from ..network import Model
+from ._cache import Cache
 from ._drafts import draft_from_model, draft_from_repeats
+from ._forks import after_fork, watch_generator
 from ._interrupts import uninterrupted
-from ._outputs import FinishReason
+from ._limits import Limits
+from ._outputs import OUT_OF_MEMORY, FinishReason
 from ._request import Request, Sequence
 from ._runner import Outcome, Runner
-from ._scheduler import Chunk, Limits, Scheduler
+from ._scheduler import Chunk, Scheduler
+from ._weights import Weights
 from .prompts import PromptReader
 
 
@@ -30,27 +34,27 @@ class Loop:
     leave orders for it, so they are safe anywhere, even in a finalizer during a step."""
 
     def __init__(
-        self,
-        model: PackedModel,
-        draft_model: PackedModel | None,
-        reader: PromptReader,
-        limits: Limits,
+        self, weights: Weights, draft_model: Model | None, reader: PromptReader, limits: Limits
     ) -> None:
-        if limits.num_draft_tokens and not model.can_rewind:
-            raise ValueError(
-                "num_draft_tokens needs a model without Mamba layers, "
-                "whose state cannot take back a rejected token"
-            )
-        self.model, self.reader, self.limits = model, reader, limits
-        self._draft_model = draft_model if limits.num_draft_tokens else None
+        self.weights, self.reader, self.limits = weights, reader, limits
+        self._draft_models = [draft_model] if draft_model and limits.num_draft_tokens else []
         self.request_ids = itertools.count()
         self._orders: deque[Request | int] = deque()  # a request to add, or an id to abort
         self._requests: dict[int, Request] = {}
-        self._stepping, self._this_step = threading.Lock(), threading.Lock()
-        self._device = model.device_name()
-        self._was_cut_short = False
-        with on_device(self._device):
-            self._start_afresh()
+        self._stepping, self._this_step = threading.RLock(), threading.RLock()
+        self.is_lost = False
+        self.model = weights.current()
+        self.cache = Cache([self.model, *self._draft_models], limits)
+        self._start_afresh()
+        after_fork(self)
+        watch_generator(self.model.device)
+
+    def note_fork(self) -> None:
+        """The thread that was in a step does not exist in the child."""
+        if self._stepping.acquire(blocking=False):
+            self._stepping.release()
+        else:
+            self.is_lost = True
 
     def add(self, request: Request) -> None:
         self._orders.append(request)
@@ -65,47 +69,78 @@ class Loop:
 
     def advance(self) -> None:
         """Runs a step, or waits for the end of the one that another thread is running."""
-        if self._stepping.locked():
-            with self._this_step:
-                return
+        if self.is_lost:
+            raise RuntimeError(
+                "this process was forked during a step, so its requests cannot go on"
+            )
         # Waiters get a lock of their own for each step. On `_stepping` they would starve.
-        this_step = threading.Lock()
-        with this_step, self._stepping, on_device(self._device):
-            self._this_step = this_step
-            self._step()
+        mine, theirs = threading.RLock(), self._this_step
+        try:
+            if self._stepping.acquire(blocking=False):
+                mine.acquire()
+                self._this_step = mine
+                self._step()
+                self._stepping.release()
+                mine.release()
+            else:
+                theirs.acquire()
+                theirs.release()
+        except BaseException:
+            # A signal's handler may raise between any two lines. An RLock knows if it is ours.
+            for lock in self._stepping, mine, theirs:
+                with contextlib.suppress(RuntimeError):
+                    lock.release()
+            raise
 
     def _step(self) -> None:
         if self._was_cut_short:
             self._start_afresh()
         if self._orders:
             uninterrupted(self._take_orders)
+        model = self.weights.current()
         self._was_cut_short = True
-        self.scheduler.note_weights(self.model.settle())
+        if model is not self.model:
+            self._change_to(model)
         chunks = self.scheduler.plan()
-        self._reserve_caches()
-        if self._drafter:
-            self._drafter.model.settle()
-            draft_from_model(self._drafter, chunks)
-        else:
-            draft_from_repeats(chunks)
         self._check_that_ranks_agree(chunks)
-        outcomes = self._runner.run(chunks) if chunks else []
+        try:
+            outcomes = self._run(chunks) if chunks else []
+        except self.model.device.out_of_memory:
+            if self.model.ranks.size > 1:
+                raise
+            return uninterrupted(partial(self._refuse, max(chunks, key=len).sequence))
         uninterrupted(partial(self._commit, chunks, outcomes))
+
+    def _run(self, chunks: list[Chunk]) -> list[Outcome]:
+        if not self._runners or self._runners[0].caches is not self.cache.tensors[0]:
+            pairs = zip([self.model, *self._draft_models], self.cache.tensors, strict=True)
+            self._runners = [Runner(*pair, self.limits.enforce_eager) for pair in pairs]
+        if self._draft_models:
+            draft_from_model(self._runners[1], chunks)
+        elif self.limits.num_draft_tokens:
+            draft_from_repeats(chunks)
+        return self._runners[0].run(chunks)
 
     def _start_afresh(self) -> None:
         """A step that was cut short may have left anything half written, so all is read again."""
-        self.scheduler = Scheduler(self.limits, self.model.can_rewind)
-        self._runner = Runner(self.model)
-        self._drafter = Runner(self._draft_model) if self._draft_model else None
+        self._runners: list[Runner] = []
+        self.scheduler = Scheduler(self.limits, self.cache, self.model.can_rewind)
+        self.scheduler.note_new_weights(self.model.is_fixed)
         for request in self._requests.values():
             for sequence in request.unfinished():
                 self.scheduler.add(sequence)
-        self._reserve_caches()
         self._was_cut_short = False
 
-    def _reserve_caches(self) -> None:
-        for runner in filter(None, [self._runner, self._drafter]):
-            runner.reserve(self.scheduler.num_slots, self.scheduler.blocks.capacity)
+    def _change_to(self, model: Model) -> None:
+        """Running requests go on with the new weights."""
+        models, self._runners = [model, *self._draft_models], []
+        if Cache.kind_of(models) == self.cache.kind:
+            self.model, self.cache.models = model, models
+            self.scheduler.note_new_weights(model.is_fixed)
+        else:
+            self.model, self.cache = model, Cache(models, self.limits)
+            self._start_afresh()
+            self._was_cut_short = True
 
     def _take_orders(self) -> None:
         while self._orders:
@@ -138,14 +173,19 @@ class Loop:
             accepted = _add_tokens(chunk, outcome)
             # A draft model has not read its own last draft.
             sequence.lease.draft_lag = int(
-                bool(self._drafter) and 0 < accepted == len(chunk.drafts)
+                bool(self._draft_models) and 0 < accepted == len(chunk.drafts)
             )
             self.scheduler.advance(sequence, chunk.end + accepted)
             if not request.max_tokens and not sequence.num_unread:
                 sequence.finish("length")
             if outcome.tokens or sequence.finish_reason:
                 self._report(sequence)
+        for sequence in self.scheduler.too_large:
+            self._refuse(sequence)
         self._was_cut_short = False
+
+    def _refuse(self, sequence: Sequence) -> None:
+        self._end(sequence.request, "error", f"its {len(sequence.tokens):,} {OUT_OF_MEMORY}")
 
     def _end(self, request: Request, reason: FinishReason, error: str | None = None) -> None:
         for sequence in request.unfinished():

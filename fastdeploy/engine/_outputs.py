@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+OUT_OF_MEMORY = "tokens do not fit in memory"
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,11 @@ class RequestError(RuntimeError):
 
     def __str__(self) -> str:
         return f"prompts[{self.index}]: {self.cause}"
+
+
+class RequestMemoryError(RequestError, MemoryError):
+    """Its cause is that the request does not fit in memory."""
+
+
+def error_of(index: int, cause: str) -> RequestError:
+    return (RequestMemoryError if cause.endswith(OUT_OF_MEMORY) else RequestError)(index, cause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from ._blocks import Lease
 from ._grammar import Grammar
 from ._outputs import CompletionOutput, FinishReason, RequestOutput, StreamOutput, TokenLogprobs
-from ._params import SamplingParams
 from ._transcript import Transcript
+from .params import PENALTIES, PER_ROW, SamplingParams
 from .prompts import PromptReader
 
 # Far from any small number, so that one request's later completions are not another seed's first.
@@ -37,6 +38,7 @@ class Request:
     grammar: Grammar | None
     bad_sequences: list[list[int]]
     news: deque[StreamOutput]  # where its results go
+    owner: Hashable  # requests of one owner wait their turn together
 
     sequences: list[Sequence] = field(default_factory=list)  # once the engine has taken it in
     num_finished: int = 0
@@ -52,6 +54,29 @@ class Request:
         # Nothing can follow the end token of a grammar.
         forced = self.grammar.end_ids if self.grammar else ()
         return frozenset([*self.params.stop_token_ids, *end_ids, *forced])
+
+    @cached_property
+    def per_row(self) -> dict[type, tuple[float, ...]]:
+        """The values of the options that go straight to `sample`."""
+        return {kind: tuple(getattr(self.params, n) for n in PER_ROW[kind]) for kind in PER_ROW}
+
+    @cached_property
+    def needs_history(self) -> bool:
+        return any(getattr(self.params, name) != off for name, off in PENALTIES.items())
+
+    @cached_property
+    def needs_bias(self) -> bool:
+        params = self.params
+        bans = params.min_tokens or params.no_repeat_ngram_size or self.bad_sequences
+        return bool(params.logit_bias or bans)
+
+    @cached_property
+    def needs_mask(self) -> bool:
+        return bool(self.grammar or self.params.allowed_token_ids)
+
+    @cached_property
+    def wants_scores(self) -> bool:
+        return (self.params.logprobs, self.params.prompt_logprobs) != (None, None)
 
     @cached_property
     def allowed_mask(self) -> NDArray[np.int32]:

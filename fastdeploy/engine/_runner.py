@@ -5,113 +5,170 @@ pack -> embed -> layers -> rebuild_padding -> head -> sample
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
 
 from .._binding import Tensor
-from ..models.packed import PackedModel
-from ..models.step import Caches
-from ._batch import Batch
-from ._blocks import BLOCK_SIZE
+from .._binding.program import record
+from ..network import MOST_OWN_ROWS, Caches, Model, Step
+from ..ops.gpu import embedding_gather, rebuild_padding
+from ._batch import pack, rounded
+from ._blocks import blocks_for
 from ._outputs import TokenLogprobs
-from ._sampler import Draw, draw_tokens, score_tokens
+from ._sampler import Draw, draw_tokens, options_of, score_tokens
 from ._scheduler import Chunk
-from ._upload import vector
+from ._staging import Staging
 
 # The logits of a whole prompt could be larger than the model.
 _SCORED_AT_ONCE = 64
+# A graph's block tables hold at least this many tokens. A longer sequence takes a wider graph.
+_TOKENS_IN_A_TABLE = 4096
+_MOST_GRAPHS = 32
+
+
+def _forward(model: Model, caches: Caches, ids: Tensor, **given: Tensor) -> tuple[Tensor, ...]:
+    """The hidden states, and if any token is drawn, the logits and the tokens."""
+    names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
+    step = Step(model.device, caches, *map(given.pop, names))  # type: ignore[arg-type]
+    rows = hidden = model.hidden_states(ids, step)
+    if not given:
+        return (hidden,)
+    if "lengths" in given:
+        lengths, *rest = map(given.pop, ["lengths", "prefills", "row_owners", "first_rows"])
+        rows = rebuild_padding(hidden, step.cu_seqlens, lengths, step.past_lens, *rest, None, False)  # type: ignore[call-arg]
+    logits = model.logits(rows)
+    return hidden, logits, draw_tokens(model, logits, **given)
 
 
 @dataclass(slots=True)
 class Outcome:
     """What a step gave for one chunk."""
 
-    tokens: list[int] = field(default_factory=list)  # one for each of its draws
+    tokens: list[int]  # one for each of its draws
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # of those, if asked for
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
 
 class Runner:
-    """A model and its caches. It changes no sequence."""
+    """Runs `_forward` in the fastest way that the step allows. It changes no sequence.
 
-    def __init__(self, model: PackedModel) -> None:
-        self.model = model
-        self._caches: Caches = {}
-        self._num_slots = self._num_blocks = 0
+    That is as a CUDA graph, or else as a recorded program. Python makes the calls itself only where
+    some are not ours: collectives, a GPU's large products, and layers of the user's.
+    """
 
-    def reserve(self, num_slots: int, num_blocks: int) -> None:
-        """Makes the caches at least this large, keeping what they hold."""
-        if num_slots <= self._num_slots and num_blocks <= self._num_blocks:
-            return
-        num_slots, num_blocks = max(num_slots, self._num_slots), max(num_blocks, self._num_blocks)
-        try:
-            larger = self.model.decoder.new_caches(num_slots, BLOCK_SIZE, num_blocks)
-        except (MemoryError, RuntimeError) as error:
-            raise MemoryError(
-                f"a cache of {num_blocks * BLOCK_SIZE:,} tokens does not fit in memory: "
-                "set a smaller num_cache_tokens or max_num_seqs"
-            ) from error
-        for layer, old in self._caches.items():
-            larger[layer] = _moved(old[0], larger[layer][0]), _moved(old[1], larger[layer][1])
-        self._caches, self._num_slots, self._num_blocks = larger, num_slots, num_blocks
+    def __init__(self, model: Model, caches: Caches, enforce_eager: bool) -> None:
+        self.model, self.caches, self._device = model, caches, model.device
+        self._forward = functools.partial(_forward, model, caches)
+        self._staging = Staging(self._device)
+        self._can_record = model.is_fixed and model.ranks.size == 1
+        checks_contents = os.environ.get("FASTDEPLOY_CHECK_INPUTS") == "1"  # which needs syncs
+        self._can_capture = (
+            self._can_record and self._device.is_gpu and not (enforce_eager or checks_contents)
+        )
+        self._table_width = rounded(blocks_for(min(model.max_sequence_length, _TOKENS_IN_A_TABLE)))
+        self._programs: dict[tuple[str, ...], Any] = {}  # by the names of their inputs
+        self._graphs: dict[int, tuple[Any, ...]] = {}  # the least recently used first
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
-        batch = Batch(chunks, self._caches)
-        hidden = self.model.hidden_states(batch.ids, batch.step)
-        outcomes = [
-            Outcome(prompt_logprobs=self._score_prompt(chunk, hidden, start))
-            for chunk, start in zip(chunks, batch.starts, strict=False)
+        counts = [chunk.num_draws for chunk in chunks]
+        draws = [
+            Draw(chunk.sequence, chunk.drafts[:place])
+            for chunk, count in zip(chunks, counts, strict=True)
+            for place in range(count)
         ]
-        rows = [
-            (outcome, Draw(chunk.sequence, chunk.drafts[:count]))
-            for chunk, outcome in zip(chunks, outcomes, strict=True)
-            for count in range(chunk.num_draws)
-        ]
-        if rows:
-            counts = [chunk.num_draws for chunk in chunks]
-            self._draw(self.model.logits(batch.rows_to_draw_from(hidden, counts)), rows)
+        tensors, tokens = self._step(chunks, counts, draws)
+        ends = accumulate(counts)
+        outcomes = [Outcome(tokens[end - n : end]) for n, end in zip(counts, ends, strict=True)]
+        if any(chunk.sequence.request.wants_scores for chunk in chunks):
+            self._score_prompts(chunks, outcomes, tensors[0])
+            self._score_draws(chunks, outcomes, *tensors[1:2])
         return outcomes
 
     def guess(self, chunks: Sequence[Chunk], draws: Sequence[Draw | None]) -> list[int]:
         """As a draft model: reads the chunks, and draws after those that have a draw."""
-        batch = Batch(chunks, self._caches)
-        hidden = self.model.hidden_states(batch.ids, batch.step)
-        if not any(draws):
-            return []
-        last = batch.rows_to_draw_from(hidden, [draw is not None for draw in draws])
-        return draw_tokens(self.model, self.model.logits(last), list(filter(None, draws)))
+        counts = [int(draw is not None) for draw in draws]
+        return self._step(chunks, counts, list(filter(None, draws)))[1]
 
-    def _draw(self, logits: Tensor, rows: Sequence[tuple[Outcome, Draw]]) -> None:
-        tokens = draw_tokens(self.model, logits, [draw for _, draw in rows])
-        counts = {}
-        for row, ((outcome, draw), token) in enumerate(zip(rows, tokens, strict=True)):
-            outcome.tokens.append(token)
-            if (count := draw.sequence.params.logprobs) is not None:
-                counts[row] = count
-        if counts:
-            asked = logits.index_select(vector(list(counts), "int64"))
-            scores = score_tokens(
-                self.model, asked, [tokens[r] for r in counts], [*counts.values()]
-            )
-            for row, score in zip(counts, scores, strict=True):
-                rows[row][0].logprobs.append(score)
+    def _step(
+        self, chunks: Sequence[Chunk], counts: Sequence[int], draws: Sequence[Draw]
+    ) -> tuple[Sequence[Tensor], list[int]]:
+        uses_only_our_ops = self._can_record and not (
+            self._device.is_gpu and sum(map(len, chunks)) > MOST_OWN_ROWS
+        )
+        uses_graph = (
+            self._can_capture
+            and uses_only_our_ops
+            and all(chunk.start >= chunk.sequence.prompt_len for chunk in chunks)
+        )
+        fields = pack(chunks, counts, self._table_width if uses_graph else None)
+        if draws:
+            height = rounded(len(draws)) if uses_graph else len(draws)
+            fields |= options_of(draws, height, self.model.vocab_size)
+        inputs = self._staging.send(fields)
+        if uses_graph:
+            tensors = self._replay(inputs)
+        elif uses_only_our_ops:
+            tensors = self._device.runtime.run(self._program(inputs), (*inputs.values(),))
+        else:
+            tensors = self._forward(**inputs)
+        return tensors, self._staging.fetch(tensors[2] if draws else None)[: len(draws)]
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, first_row: int) -> list[TokenLogprobs]:
+    def _program(self, inputs: dict[str, Tensor]) -> Any:
+        if (names := (*inputs,)) not in self._programs:
+            self._programs[names] = record(self._device.runtime, self._forward, names)
+        return self._programs[names]
+
+    def _replay(self, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+        """The first step of a shape runs op by op, and leaves its memory to the graph."""
+        if known := self._graphs.pop(id(inputs), None):
+            graph, results, _ = known
+            graph.replay()
+        else:
+            graph = self._device.runtime.prepare(self._program(inputs), (*inputs.values(),))
+            results = graph.run()
+            graph.capture()
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+        self._graphs[id(inputs)] = graph, results, inputs  # which keeps that id in use
+        return results
+
+    def _score_draws(
+        self, chunks: Sequence[Chunk], outcomes: list[Outcome], logits: Tensor = None
+    ) -> None:
+        rows = [
+            (outcome, token, chunk.sequence.params.logprobs)
+            for chunk, outcome in zip(chunks, outcomes, strict=True)
+            for token in outcome.tokens
+        ]
+        if asked := [row for row, (*_, count) in enumerate(rows) if count is not None]:
+            owners, tokens, counts = zip(*(rows[row] for row in asked), strict=True)
+            scores = score_tokens(self.model, self._rows_of(logits, asked), tokens, counts)
+            for outcome, score in zip(owners, scores, strict=True):
+                outcome.logprobs.append(score)
+
+    def _score_prompts(
+        self, chunks: Sequence[Chunk], outcomes: list[Outcome], hidden: Tensor
+    ) -> None:
         """The logits at each position score the next token."""
-        request, scores = chunk.sequence.request, []
-        end, shift = min(request.unscored.stop, chunk.end), first_row - chunk.start
-        for start in range(request.unscored.start, end, _SCORED_AT_ONCE):
-            stop = min(start + _SCORED_AT_ONCE, end)
-            logits = self.model.logits(hidden[start + shift : stop + shift])
-            counts = [request.params.prompt_logprobs or 0] * (stop - start)
-            scores += score_tokens(
-                self.model, logits, request.prompt_ids[start + 1 : stop + 1], counts
-            )
-        return scores
+        first_rows = accumulate(map(len, chunks), initial=0)
+        for chunk, outcome, first_row in zip(chunks, outcomes, first_rows, strict=False):
+            request, shift = chunk.sequence.request, first_row - chunk.start
+            end = min(request.unscored.stop, chunk.end)
+            for start in range(request.unscored.start, end, _SCORED_AT_ONCE):
+                stop = min(start + _SCORED_AT_ONCE, end)
+                logits = self.model.logits(
+                    self._rows_of(hidden, range(start + shift, stop + shift))
+                )
+                counts = [request.params.prompt_logprobs or 0] * (stop - start)
+                outcome.prompt_logprobs += score_tokens(
+                    self.model, logits, request.prompt_ids[start + 1 : stop + 1], counts
+                )
 
-
-def _moved(old: Tensor, new: Tensor) -> Tensor:
-    if new.shape == old.shape:
-        return old
-    new._slice(0, old.shape[0]).copy_(old, False)  # assigning to a slice takes ten times as long
-    return new
+    def _rows_of(self, matrix: Tensor, rows: Sequence[int]) -> Tensor:
+        return embedding_gather(self._device.upload(np.array(rows, np.int64)), matrix)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 from array import array
 from collections import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .. import distributed
 from .._binding import Tensor
-from ..models.packed import PackedModel
-from ..ops.gpu import banned_next_ids, sample, sample_with_logprobs, token_logprobs
+from .._binding.program import columns
+from ..network import Model
+from ..ops.gpu import banned_next_ids, sample_with_logprobs, token_logprobs
+from ._batch import table
 from ._outputs import TokenLogprobs
 from ._request import Sequence
-from ._upload import padded, upload, vector
+from ._staging import Fields
+from .params import PER_ROW
 
-_PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
-_PER_ROW = {"top_k": "int64"} | dict.fromkeys(
-    ["temperature", "top_p", "min_p", *_PENALTIES], "float32"
-)
+# The columns of the fields "reals" and "integers". The lengths go only with "token_ids".
+_REALS, _INTEGERS = PER_ROW[float], ["seed", "position", *PER_ROW[int]]
+_LENGTHS = ["prompt_lens", "output_lens"]
 
 
 class Draw(NamedTuple):
@@ -40,89 +42,85 @@ class Draw(NamedTuple):
         return self.sequence.num_new + len(self.drafts)
 
 
-def draw_tokens(model: PackedModel, logits: Tensor, draws: abc.Sequence[Draw]) -> list[int]:
-    """`logits` has a row for each draw, and this rank's columns. A dead row gives -1."""
-    options = _numbers(draws) | _history(draws) | _biases(draws) | _mask(draws, model.vocab_size)
-    if model.ranks.size == 1:
-        return sample(logits, **options).tolist()
-    start = model.ranks.share_of(model.vocab_size).start
-    ids = distributed.sample(logits, vocab_start=start, vocab_size=model.vocab_size, **options)
-    return ids.tolist()
+def options_of(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> Fields:
+    """`sample`'s options, with a row for each draw and then padding up to `height`.
+
+    Each is a tensor, and none a number that a graph would keep.
+    """
+    reals, integers, has_history, has_bias, has_mask = [], [], False, False, False
+    for draw in draws:
+        sequence, request = draw.sequence, draw.sequence.request
+        lengths = sequence.prompt_len, draw.num_new
+        reals.append(request.per_row[float])
+        # A draw takes the position of the token before it.
+        integers.append((sequence.seed, sum(lengths) - 1, *request.per_row[int], *lengths))
+        has_history |= request.needs_history
+        has_bias |= request.needs_bias
+        has_mask |= request.needs_mask
+    padding = height - len(draws)
+    fields = {
+        "reals": np.array(reals + reals[:1] * padding, np.float32),
+        "integers": np.array(integers + integers[:1] * padding, np.int64),
+    }
+    if has_history:
+        fields["token_ids"] = table([draw.history() for draw in draws], "int32", height)
+    if has_bias:
+        biases = [d.sequence.params.logit_bias | dict.fromkeys(_bans(d), -math.inf) for d in draws]  # type: ignore[operator]
+        fields["bias_ids"] = table([list(bias) for bias in biases], "int32", height)
+        fields["bias_values"] = table([list(bias.values()) for bias in biases], "float32", height)
+    if has_mask:
+        fields["bitmask"] = _mask(draws, height, vocab_size)
+    return fields
+
+
+def draw_tokens(
+    model: Model, logits: Tensor, reals: Tensor, integers: Tensor, **lists: Tensor
+) -> Tensor:
+    """`logits` has this rank's columns, and the rest is `options_of` them. A dead row gives -1."""
+    names = _INTEGERS + _LENGTHS * ("token_ids" in lists)
+    options = {name: columns(reals, column) for column, name in enumerate(_REALS)}
+    options |= {name: columns(integers, column) for column, name in enumerate(names)}
+    return model.ranks.sample(logits, model.vocab_size, options | lists)
 
 
 def score_tokens(
-    model: PackedModel, logits: Tensor, tokens: abc.Sequence[int], counts: abc.Sequence[int]
+    model: Model, logits: Tensor, tokens: abc.Sequence[int], counts: abc.Sequence[int]
 ) -> list[TokenLogprobs]:
     """Each row's token, and its `counts[row]` likeliest ids."""
-    whole = model.ranks.join_columns(logits, model.vocab_size)
-    logprobs, ranks = (each.tolist() for each in token_logprobs(whole, vector(tokens, "int64")))
+    whole, device = model.ranks.join_columns(logits, model.vocab_size), model.device
+    scores = token_logprobs(whole, device.upload(np.array(tokens, np.int64)))
+    logprobs, ranks = (device.download(each).tolist() for each in scores)
     tops: list[dict[int, float]] = [{} for _ in tokens]
     if any(counts):
         best = sample_with_logprobs(whole, max(counts), temperature=0, seed=0)
-        rows = zip(counts, best.top_ids.tolist(), best.top_logprobs.tolist(), strict=True)
+        found = (device.download(each).tolist() for each in (best.top_ids, best.top_logprobs))
         tops = [
             {token: value for token, value in zip(ids[:count], values, strict=False) if token >= 0}
-            for count, ids, values in rows
+            for count, ids, values in zip(counts, *found, strict=True)
         ]
     return list(map(TokenLogprobs, logprobs, ranks, tops))
-
-
-def _numbers(draws: abc.Sequence[Draw]) -> dict[str, Any]:
-    options = {
-        # Always a tensor: from a Python seed, a row's stream would depend on its place.
-        "seed": vector([draw.sequence.seed for draw in draws], "int64"),
-        # A draw takes the position of the token before it.
-        "position": vector([d.sequence.prompt_len + d.num_new - 1 for d in draws], "int32"),
-    }
-    for name, dtype in _PER_ROW.items():
-        values = [getattr(draw.sequence.params, name) for draw in draws]
-        options[name] = values[0] if len(set(values)) == 1 else vector(values, dtype)
-    return options
-
-
-def _history(draws: abc.Sequence[Draw]) -> dict[str, Tensor]:
-    params = [draw.sequence.params for draw in draws]
-    if all(getattr(each, name) == off for each in params for name, off in _PENALTIES.items()):
-        return {}
-    return {
-        "token_ids": upload(padded([draw.history() for draw in draws])),
-        "prompt_lens": vector([draw.sequence.prompt_len for draw in draws], "int64"),
-        "output_lens": vector([draw.num_new for draw in draws], "int64"),
-    }
-
-
-def _biases(draws: abc.Sequence[Draw]) -> dict[str, Tensor]:
-    biases = [{**d.sequence.params.logit_bias, **dict.fromkeys(_bans(d), -math.inf)} for d in draws]
-    if not any(biases):
-        return {}
-    return {
-        "bias_ids": upload(padded([list(bias) for bias in biases])),
-        "bias_values": upload(padded([list(bias.values()) for bias in biases], "float32")),
-    }
 
 
 def _bans(draw: Draw) -> list[int]:
     request, params = draw.sequence.request, draw.sequence.params
     banned = sorted(request.stop_ids) if draw.num_new < params.min_tokens else []
-    if request.bad_sequences or params.no_repeat_ngram_size:
+    if (bad := request.bad_sequences) or params.no_repeat_ngram_size:
         history = np.array(draw.history())
         ids = banned_next_ids(
             history[None],
             len(history),
             no_repeat_ngram_size=min(params.no_repeat_ngram_size, len(history) + 1),
-            bad_sequences=padded(request.bad_sequences) if request.bad_sequences else None,
+            bad_sequences=table(bad, "int64", len(bad)) if bad else None,
         )
         banned += ids[ids >= 0].tolist()
     return banned
 
 
-def _mask(draws: abc.Sequence[Draw], vocab_size: int) -> dict[str, Tensor]:
-    if not any(draw.sequence.grammar or draw.sequence.params.allowed_token_ids for draw in draws):
-        return {}
-    words = np.full((len(draws), math.ceil(vocab_size / 32)), -1, np.int32)
-    for row, (sequence, drafts) in zip(words, draws, strict=True):
+def _mask(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> NDArray[np.int32]:
+    words = np.full((height, math.ceil(vocab_size / 32)), -1, np.int32)
+    for row, (sequence, drafts) in zip(words, draws, strict=False):
         if sequence.params.allowed_token_ids:
             row &= sequence.request.allowed_mask
         if sequence.grammar:
             row &= sequence.grammar.mask_after(drafts)[: len(row)]
-    return {"bitmask": upload(words)}
+    return words

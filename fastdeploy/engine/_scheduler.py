@@ -3,41 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
+import math
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from .._checks import check_int
-from ._blocks import BLOCK_SIZE, BlockManager, Key, Lease
+from ._blocks import BLOCK_SIZE, BlockManager, Key, Lease, blocks_for
+from ._cache import Cache
+from ._limits import Limits
 from ._request import Request, Sequence
 
-_MOST_DRAFT_TOKENS = 32
-# Where no size is set, the cache starts at this one. It keeps as many tokens of finished requests.
-_FIRST_CACHE_TOKENS = 4096
-_FIRST_SLOTS = 8
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The options of `LLM` that shape an engine."""
-
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    num_draft_tokens: int
-    num_cache_tokens: int | None
-    enable_prefix_caching: bool
-
-    def __post_init__(self) -> None:
-        check_int("max_num_seqs", self.max_num_seqs, 1)
-        check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
-        check_int("num_draft_tokens", self.num_draft_tokens, 0, _MOST_DRAFT_TOKENS)
-        if self.num_cache_tokens is not None:
-            check_int("num_cache_tokens", self.num_cache_tokens, BLOCK_SIZE, 2**31)
-
-    @property
-    def cache_tokens(self) -> int | None:
-        """In whole blocks."""
-        return self.num_cache_tokens and self.num_cache_tokens // BLOCK_SIZE * BLOCK_SIZE
+# An owner that has left this many steps' news unread gives way to any other.
+_MOST_UNREAD_STEPS = 2
 
 
 @dataclass(slots=True)
@@ -50,6 +27,9 @@ class Chunk:
     most_drafts: int = 0
     drafts: list[int] = field(default_factory=list)
 
+    def __len__(self) -> int:
+        return self.end - self.start + len(self.drafts)
+
     def ids(self) -> list[int]:
         return [*self.sequence.tokens[self.start : self.end], *self.drafts]
 
@@ -61,35 +41,36 @@ class Chunk:
 
 
 class Scheduler:
-    """First come, first served. Its work in a step does not depend on how many wait.
+    """First come, first served, but owners share the places evenly. Its work in a step does not
+    depend on how many wait.
 
     Args:
         can_share: Whether a prefix's blocks are all that the model needs to go on from it. If not,
             it also keeps a state for each running sequence, in a slot.
     """
 
-    def __init__(self, limits: Limits, can_share: bool) -> None:
-        self._limits, self._can_share = limits, can_share
-        num_blocks = (limits.cache_tokens or _FIRST_CACHE_TOKENS) // BLOCK_SIZE
-        self.blocks = BlockManager(num_blocks, can_grow=limits.cache_tokens is None)
-        self.num_slots = min(limits.max_num_seqs, _FIRST_SLOTS)
+    def __init__(self, limits: Limits, cache: Cache, can_share: bool) -> None:
+        self._limits, self._cache, self._can_share = limits, cache, can_share
+        self.blocks = BlockManager(cache.has_blocks, lambda: cache.num_blocks)
         self.running: list[Sequence] = []  # the oldest first
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._weights: object = None
-        self._era = 0
+        self.too_large: list[Sequence] = []  # waiting ones that memory could not hold even alone
+        self._waiting: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()
+        self._era, self._shares_across_requests = 0, False
 
-    def note_weights(self, state: object) -> None:
-        """Takes `PackedModel.settle`'s result. What other weights computed is never found again."""
-        if state != self._weights:
-            self._weights, self._era = state, self._era + 1
+    def note_new_weights(self, are_fixed: bool) -> None:
+        """What other weights computed is never found again."""
+        self._era += 1
+        self._shares_across_requests = self._limits.enable_prefix_caching and are_fixed
 
     def add(self, sequence: Sequence) -> None:
         sequence.lease = Lease()
-        self._waiting[sequence] = None
+        self._waiting.setdefault(sequence.request.owner, OrderedDict())[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._waiting:
-            del self._waiting[sequence]
+        if sequence in (queue := self._waiting.get(owner := sequence.request.owner, {})):
+            del queue[sequence]
+            if not queue:
+                del self._waiting[owner]
             return
         self.running.remove(sequence)
         is_wanted = self._shares_across_requests or not sequence.request.is_finished
@@ -97,7 +78,10 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """Each decode gets a token, and prompts share the rest of the budget in order."""
+        self.too_large = []
         self._find_room_for_decodes()
+        if self._waiting and self.running:
+            self._even_out()
         room = self._limits.max_num_batched_tokens - sum(s.is_decoding for s in self.running)
         chunks, being_read = [], set[Key]()
         for place in itertools.count():
@@ -129,16 +113,49 @@ class Scheduler:
             ):
                 place += 1
                 continue
-            newest = self.running[-1]
-            self.remove(newest)
-            self.add(newest)
-            self._waiting.move_to_end(newest, last=False)
+            self._set_aside(self.running[-1])
+
+    def _even_out(self) -> None:
+        """If the next in line has no room, an owner with two places more than its gives up one."""
+        loads, first = self._loads(), self._next_in_line()
+        needed = self.blocks.num_held + blocks_for(len(first.tokens))
+        if len(self.running) == self._limits.max_num_seqs or not self._cache.has_blocks(needed):
+            busiest = max(reversed(self.running), key=lambda each: self._load_of(each, loads))
+            if self._load_of(busiest, loads) - self._load_of(first, loads) >= 2:
+                self._set_aside(busiest)
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self._waiting.move_to_end(sequence.request.owner, last=False)
+        self._waiting[sequence.request.owner].move_to_end(sequence, last=False)
+
+    def _loads(self) -> Counter[Hashable]:
+        return Counter(sequence.request.owner for sequence in self.running)
+
+    def _load_of(self, sequence: Sequence, loads: Counter[Hashable]) -> float:
+        request = sequence.request
+        is_away = len(request.news) > _MOST_UNREAD_STEPS * self._limits.max_num_seqs
+        return math.inf if is_away else loads[request.owner]
+
+    def _next_in_line(self) -> Sequence:
+        """The first of the earliest owner that has the fewest running."""
+        loads, firsts = self._loads(), []
+        for queue in self._waiting.values():
+            firsts.append(next(iter(queue)))
+            if not self._load_of(firsts[-1], loads):
+                break
+        return min(firsts, key=lambda each: self._load_of(each, loads))
 
     def _admit(self, being_read: set[Key]) -> bool:
-        if not self._waiting or len(self.running) == self._limits.max_num_seqs:
+        if not self._waiting or not self._cache.has_slots(len(self.running) + 1):
             return False
-        sequence = next(iter(self._waiting))
+        sequence = self._next_in_line()
         request, tokens = sequence.request, sequence.tokens
+        length = len(tokens) + self._most_drafts(sequence)
+        if not self._cache.has_blocks(blocks_for(length)):
+            self.too_large.append(sequence)
+            return False
         # The last token is always read, for its logits. So are those that have yet to be scored.
         most = request.unscored.start if request.unscored else len(tokens) - 1
         lease = self.blocks.find(self._root_of(request), tokens, most)
@@ -146,18 +163,16 @@ class Scheduler:
         can_find_more = self._can_share and lease.named_end + BLOCK_SIZE <= most
         should_wait = can_find_more and lease.next_key(tokens) in being_read
         should_wait |= sequence.number > 0 and bool(request.unscored)  # the first one scores
-        if should_wait or not self.blocks.extend(lease, len(tokens) + self._most_drafts(sequence)):
+        if should_wait or not self.blocks.extend(lease, length):
             self.blocks.release(lease, tokens, keeps_contents=True)
             return False
 
         taken = {other.lease.slot for other in self.running}
         lease.slot = next(slot for slot in itertools.count() if slot not in taken)
-        if lease.slot == self.num_slots and not self._can_share:
-            self.num_slots = min(2 * self.num_slots, self._limits.max_num_seqs)
         sequence.lease = lease
         if request.num_cached_tokens is None:
             request.num_cached_tokens = lease.num_computed
-        del self._waiting[sequence]
+        self.remove(sequence)
         self.running.append(sequence)
         return True
 
@@ -167,10 +182,6 @@ class Scheduler:
         return min(
             self._limits.num_draft_tokens, sequence.request.max_tokens - sequence.num_new - 1
         )
-
-    @property
-    def _shares_across_requests(self) -> bool:
-        return self._limits.enable_prefix_caching and self._weights is not None
 
     def _root_of(self, request: Request) -> Hashable:
         """A request's own completions share its prompt even where requests share nothing."""

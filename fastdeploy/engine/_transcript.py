@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._params import SamplingParams
 from ._text import Detokenizer
+from .params import SamplingParams
 
 
 class Transcript:

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._checks import check_int
-from ..models.pretrained import blueprint_of
 from ._grammar import Grammars
-from ._params import SamplingParams
+from .params import SamplingParams
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
+    from ..checkpoints import Checkpoint
+    from ..network import Model, ModelSpec
 
 Prompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -37,18 +37,15 @@ class PromptReader:
     An error calls the prompt by the `name` that is given with it.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.max_model_len = blueprint_of(checkpoint).max_sequence_length
-        self.vocab_size: int = checkpoint.config["vocab_size"]
-        self.tokenizer, self.eos_token_ids = checkpoint.tokenizer(), checkpoint.eos_token_ids()
-        self.chat_template = checkpoint.chat_template()
+    def __init__(self, model: Model | ModelSpec, checkpoint: Checkpoint | None) -> None:
+        self.max_model_len, self.vocab_size = model.max_sequence_length, model.vocab_size
+        self.checkpoint, self.tokenizer = checkpoint, checkpoint and checkpoint.tokenizer
+        ends = checkpoint.eos_token_ids() if checkpoint else ()
+        self.eos_token_ids = tuple(token for token in ends if token < self.vocab_size)
+        self._chat_template = checkpoint.chat_template() if checkpoint else None
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
         chars = _MOST_CHARS_A_TOKEN * self.max_model_len
         self.max_prompt_chars = min(max(chars, _CHARS_ALWAYS_READ), _MOST_CHARS)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> PromptReader:
-        return cls(checkpoint)
 
     def encode(self, prompt: Any, name: str, only_scores: bool = False) -> list[int]:
         if isinstance(prompt, str):
@@ -71,8 +68,10 @@ class PromptReader:
         template: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
+        if self._chat_template is None:
+            raise ValueError(f"{name} is a conversation, but the model was given no tokenizer")
         try:
-            text = self.chat_template.render(messages, template, kwargs)
+            text = self._chat_template.render(messages, template, kwargs)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
         # The template writes the start token itself.

@@ -12,9 +12,9 @@ import numpy as np
 import paddle
 
 from .._binding import Tensor
+from .._tensor_files import TensorFiles
 from ..distributed import collectives
 from ..distributed.pieces import chunk
-from .tensor_files import TensorFiles
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Language models on the kernels, as Paddle layers for inference."""
 
 from .._binding import paddle_import as _paddle_import  # noqa: F401
-from ._config import TransformerConfig
+from ..network import TransformerConfig
 from ._gpt import GPTModel
 from ._inference_params import InferenceParams
 from ._mamba import MambaModel, mamba_stack_spec
-from .pretrained import load_pretrained
+from ._pretrained import load_pretrained
 
 __all__ = [
     "GPTModel",

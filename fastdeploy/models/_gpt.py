@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ._attention import SelfAttention
-from ._config import TransformerConfig
+from ..network import Model, ModelSpec, TransformerConfig
 from ._language_model import LanguageModel
-from ._mlp import MLP
 
 
 class GPTModel(LanguageModel):
@@ -42,9 +40,8 @@ class GPTModel(LanguageModel):
         rotary_base: float = 10000,
         rope_scaling: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(
+        spec = ModelSpec(
             config,
-            [(SelfAttention, MLP)] * config.num_layers,
             vocab_size,
             max_sequence_length,
             pre_process=pre_process,
@@ -54,3 +51,4 @@ class GPTModel(LanguageModel):
             rotary_base=rotary_base,
             rope_scaling=rope_scaling,
         )
+        super().__init__(Model(spec))

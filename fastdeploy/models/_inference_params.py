@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import paddle
 
 from .._checks import check_int
-from ._decoder import Decoder
-from .step import Caches
+from ..network import Caches, Model
 
 
 class InferenceParams:
@@ -32,7 +31,7 @@ class InferenceParams:
         self.batch_size_offset = 0
         self.key_value_memory_dict: Caches = {}
         self._lengths = [0] * max_batch_size
-        self._decoder: weakref.ref[Decoder] | None = None
+        self._model: weakref.ref[Model] | None = None
 
     def swap_key_value_dict(self, batch_idx: Sequence[int]) -> None:
         """Gives row i what row `batch_idx[i]` held, in every layer, as beam search needs."""
@@ -47,7 +46,7 @@ class InferenceParams:
             self.key_value_memory_dict[number] = first.gather(index), second.gather(index)
         self._lengths = [self._lengths[row] for row in rows]
 
-    def _caches_for(self, decoder: Decoder, batch: int, new: int, can_rewind: bool) -> Caches:
+    def _caches_for(self, model: Model, batch: int, new: int) -> Caches:
         """The caches for a call that adds `new` tokens to `batch` rows at the offsets."""
         first, past = self.batch_size_offset, self.sequence_len_offset
         check_int("batch_size_offset", first, 0)
@@ -62,19 +61,19 @@ class InferenceParams:
                 f"{new} tokens at sequence_len_offset {past} "
                 f"exceed max_sequence_length {self.max_sequence_length}"
             )
-        if self._decoder is not None and self._decoder() is not decoder:
+        if self._model is not None and self._model() is not model:
             raise ValueError("these InferenceParams belong to another model or pipeline stage")
         for row, held in enumerate(self._lengths[first : first + batch], first):
-            if past > held or (0 < past < held and not can_rewind):
+            if past > held or (0 < past < held and not model.can_rewind):
                 why = ", and a Mamba state cannot go back" if past < held else ""
                 raise ValueError(
                     f"sequence_len_offset is {past}, but row {row} holds {held} tokens{why}"
                 )
         if not self.key_value_memory_dict:
             self.key_value_memory_dict.update(
-                decoder.new_caches(self.max_batch_size, self.max_sequence_length)
+                model.new_caches(self.max_batch_size, self.max_sequence_length)
             )
-        self._decoder = weakref.ref(decoder)
+        self._model = weakref.ref(model)
         return self.key_value_memory_dict
 
     def _advance(self, batch: int, new: int) -> None:

@@ -2,28 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 
+from .. import network
 from .._binding import Tensor
-from .._binding.paddle_device import on_device, require_gpu
+from .._binding.paddle_device import require_gpu
+from ..devices import Device
+from ..devices.paddle import device_of, without_auto_cast
 from ..distributed.agreement import describe
+from ..network import Step
 from ..ops.gpu import token_logprobs
-from ._auto_cast import without_auto_cast
 from ._inference_params import InferenceParams
-from ._mask import hidden_keys
-from .packed import PackedModel
-from .step import Step
+from ._layers import Layer, Values, first_values
+from ._mask import hidden_keys, masked_attention
 
 _NO_LABEL = -100
 
 Model = TypeVar("Model", bound="LanguageModel")
 
 
-class LanguageModel(PackedModel):
+class LanguageModel(Layer, network.Model):
+    part, is_fixed = network.Model, False
+
+    def __init__(self, description: network.Model, values: Values | None = None) -> None:
+        """Without `values`, the weights are drawn."""
+        super().__init__()
+        self.take_over(description, values or functools.partial(first_values, description.config))
+        spec = description.spec
+        self.pre_process, self.post_process = spec.pre_process, spec.post_process
+        self.share_embeddings_and_output_weights = spec.share_embeddings_and_output_weights
+        self.position_embedding_type = spec.position_embedding_type
+        self.decoder.input_tensor = None
+
+    @property
+    def device(self) -> Device:  # type: ignore[override]
+        return device_of(next(self.branches())[1].input_norm.weight)
+
+    def hidden_states(self, ids: Tensor, step: Step) -> Tensor:
+        with paddle.no_grad(), without_auto_cast():
+            return super().hidden_states(ids, step)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with paddle.no_grad(), without_auto_cast():
+            return super().logits(hidden)
+
+    def check_dtype(self) -> None:
+        if not self.device.is_gpu and self.dtype != "float32":
+            raise TypeError(f"on the CPU a model must be float32, got {self.dtype}")
+
     def forward(
         self,
         input_ids: Tensor | None,
@@ -47,16 +79,13 @@ class LanguageModel(PackedModel):
             Logits [b, s, vocab_size]; with `labels`, each token's loss [b, s]; without
             `post_process`, hidden states [s, b, hidden_size].
         """
-        with on_device(self.device_name()):
-            with paddle.no_grad(), without_auto_cast():
-                output = self._run(
-                    input_ids, position_ids, attention_mask, labels, inference_params
-                )
-            if paddle.is_grad_enabled():
-                # The kernels record no graph, so a backward pass would silently do nothing.
-                output.stop_gradient = False
-                output.register_hook(_refuse_gradient)
-            return output
+        with paddle.no_grad(), without_auto_cast():
+            output = self._run(input_ids, position_ids, attention_mask, labels, inference_params)
+        if paddle.is_grad_enabled():
+            # The kernels record no graph, so a backward pass would silently do nothing.
+            output.stop_gradient = False
+            output.register_hook(_refuse_gradient)
+        return output
 
     def set_input_tensor(self, input_tensor: Tensor | Sequence[Tensor]) -> None:
         """Takes the previous stage's [s, b, hidden_size], alone or in a list of one."""
@@ -109,10 +138,7 @@ class LanguageModel(PackedModel):
         labels: Tensor | None,
         params: InferenceParams | None,
     ) -> Tensor:
-        if self.device_name() == "cpu" and self.decoder.any_weight().dtype != paddle.float32:
-            raise TypeError(
-                f"on the CPU a model must be float32, got {self.decoder.any_weight().dtype}"
-            )
+        self.check_dtype()
         with self.ranks.agreement(type(self).__name__) as agreement:
             if self.embedding is None:
                 stage_input = self._stage_input()
@@ -124,19 +150,18 @@ class LanguageModel(PackedModel):
                 if not self.post_process:
                     raise ValueError("labels need a model with post_process")
                 _check_ids("labels", labels, [batch, new], self.vocab_size, ignored=_NO_LABEL)
-            step = self._step(batch, new, position_ids, attention_mask, params)
+            step, mask = self._step(batch, new, position_ids, attention_mask, params)
             if self.ranks.size > 1:
                 # Different inputs would be summed into results of nobody's, with no other sign.
                 agreement.require_same(
                     input_ids=describe(input_ids if self.pre_process else None),
                     position_ids=describe(step.positions),
-                    attention_mask=describe(step.hidden_keys),
+                    attention_mask=describe(mask),
                     sequence_len_offset=describe(step.past_lens),
                 )
         if params is not None:
             params._advance(batch, new)
 
-        self.settle()
         if self.embedding is None:
             hidden = self.decoder(stage_input.reshape([batch * new, -1]).clone(), None, step)
         else:
@@ -165,24 +190,29 @@ class LanguageModel(PackedModel):
         position_ids: Tensor | None,
         attention_mask: Tensor | None,
         params: InferenceParams | None,
-    ) -> Step:
-        """Describes a rectangular batch as packed tokens."""
-        params = params or InferenceParams(batch, new)
+    ) -> tuple[Step, Tensor | None]:
+        """Describes a rectangular batch as packed tokens. Also returns the keys that are hidden."""
+        params, device = params or InferenceParams(batch, new), self.device
         first, past = params.batch_size_offset, params.sequence_len_offset
+        caches = params._caches_for(self, batch, new)
         if position_ids is None:
-            position_ids = paddle.arange(past, past + new).tile([batch, 1])
+            position_ids = device.upload(np.tile(np.arange(past, past + new), (batch, 1)))
         is_learned = self.pre_process and self.position_embedding_type == "learned_absolute"
         limit = self.max_sequence_length if is_learned else math.inf
         _check_ids("position_ids", position_ids, [batch, new], limit)
         hidden = hidden_keys(attention_mask, batch, self.config.num_attention_heads, new, past)
-        return Step(
-            caches=params._caches_for(self.decoder, batch, new, self.can_rewind),
-            positions=position_ids.flatten(),
-            cu_seqlens=paddle.arange(0, batch * new + 1, new, "int32"),
-            slots=paddle.arange(first, first + batch, dtype="int32"),
-            past_lens=paddle.full([batch], past, "int32"),
-            hidden_keys=hidden,
+        step = Step(
+            device,
+            caches,
+            position_ids.flatten(),
+            cu_seqlens=device.upload(np.arange(batch + 1) * new, "int32"),
+            slots=device.upload(np.arange(first, first + batch), "int32"),
+            past_lens=device.upload(np.full(batch, past), "int32"),
+            attend_with_mask=None
+            if hidden is None
+            else functools.partial(masked_attention, hidden),
         )
+        return step, hidden
 
 
 def _check_ids(

@@ -6,17 +6,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from ._attention import SelfAttention
-from ._config import TransformerConfig
+from ..network import BRANCHES, Model, ModelSpec, TransformerConfig, layer_pattern
 from ._language_model import LanguageModel
-from ._mixer import MambaMixer
-from ._mlp import MLP
-from ._parts import Branch
-from ._pattern import layer_pattern
+from ._layers import LAYERS
 
 # The layer that each symbol of a pattern stands for.
-mamba_stack_spec: Mapping[str, type[Branch]] = MappingProxyType(
-    {"M": MambaMixer, "*": SelfAttention, "-": MLP}
+mamba_stack_spec: Mapping[str, Any] = MappingProxyType(
+    {symbol: LAYERS[part] for symbol, part in BRANCHES.items()}
 )
 
 
@@ -43,7 +39,7 @@ class MambaModel(LanguageModel):
     def __init__(
         self,
         config: TransformerConfig,
-        mamba_stack_spec: Mapping[str, type[Branch]],
+        mamba_stack_spec: Mapping[str, Any],
         vocab_size: int,
         max_sequence_length: int,
         *,
@@ -60,11 +56,11 @@ class MambaModel(LanguageModel):
         pattern = layer_pattern(
             config.num_layers, hybrid_attention_ratio, hybrid_mlp_ratio, hybrid_override_pattern
         )
-        super().__init__(
+        spec = ModelSpec(
             config,
-            [(mamba_stack_spec[symbol],) for symbol in pattern],
             vocab_size,
             max_sequence_length,
+            pattern,
             pre_process=pre_process,
             post_process=post_process,
             share_embeddings_and_output_weights=share_embeddings_and_output_weights,
@@ -72,4 +68,10 @@ class MambaModel(LanguageModel):
             rotary_base=rotary_base,
             rope_scaling=rope_scaling,
         )
-        self.hybrid_pattern = pattern
+        # Our own layers are made with the rest, so that weights are drawn in their order.
+        kinds = {symbol: vars(kind).get("part", kind) for symbol, kind in mamba_stack_spec.items()}
+        super().__init__(Model(spec, kinds))
+
+    @property
+    def hybrid_pattern(self) -> str | None:
+        return self.spec.hybrid_pattern

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 
 from .._binding import Tensor
+from ..devices.paddle import device_of
+from ..network import SelfAttention, Step
 
 
 def hidden_keys(mask: Tensor | None, batch: int, heads: int, new: int, past: int) -> Tensor | None:
@@ -24,16 +27,17 @@ def hidden_keys(mask: Tensor | None, batch: int, heads: int, new: int, past: int
             f"attention_mask must broadcast to [batch, heads, queries, keys] = {full}, "
             f"got {list(mask.shape)}"
         )
-    later = paddle.arange(past + new) > paddle.arange(past, past + new).unsqueeze(1)
+    later = device_of(mask).upload(~np.tri(new, past + new, past, bool))
     hidden = mask.expand([batch, mask.shape[1], new, past + new]) | later
     hidden = (hidden & ~hidden.all(axis=-1, keepdim=True)) | later
     return hidden if (hidden & ~later).any().item() else None
 
 
-def masked_attention(
-    q: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, hidden: Tensor, scale: float
-) -> Tensor:
+def masked_attention(hidden: Tensor, part: SelfAttention, q: Tensor, step: Step) -> Tensor:
     """Attends from `q`, [batch * new, heads, D], to caches that already hold the new tokens."""
+    if hidden.shape[1] > 1:
+        hidden = hidden[:, part.own_heads.start : part.own_heads.stop]
+    (key_cache, value_cache), slots, scale = step.cache, step.slots, part.scale
     batch, _, new, num_keys = hidden.shape
     heads = q.shape[1]
 

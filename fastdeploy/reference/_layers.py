@@ -80,8 +80,28 @@ def linear(x: Array, weight: Array, out_features: int, *, transposed: bool = Fal
     rows = (
         _table_of(weight, out_features) if weight.ndim == 3 else weight if transposed else weight.T
     )
-    return x.reshape(len(x), rows.shape[1]).astype(np.float64) @ rows.T.astype(np.float64)
+    return x.astype(np.float64) @ rows.T.astype(np.float64)
 
 
 def panel_rows(ids: Array, panels: Array, rows: int, vocab_start: int) -> Array:
     return embedding_gather(ids.ravel(), _table_of(panels, rows).astype(np.float32), vocab_start)
+
+
+def add_bias(x: Array, bias: Array | None, *, widen: bool = False) -> Array:
+    total = x if bias is None else _plus(x, bias)
+    return total.astype(np.float32).astype(np.float32 if widen else x.dtype)
+
+
+def decay_rates(logs: Array) -> Array:
+    return (-np.exp(logs.astype(np.float64).ravel())).astype(np.float32)
+
+
+def row_checksums(x: Array) -> Array:
+    def term(col: int, bits: int) -> int:
+        spread = (col + 1) * 0x9E3779B1 % 2**32
+        key = (spread ^ spread >> 15) * 0x9E3779B1 % 2**32 | 1
+        return ((bits ^ bits >> 16) + spread) % 2**32 * key
+
+    rows = x.view(f"u{x.itemsize}").tolist()
+    sums = [sum(term(*each) for each in enumerate(row)) % 2**64 for row in rows]
+    return np.array(sums, np.uint64).view(np.int64)

@@ -10,8 +10,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from fastdeploy.distributed.ranks import Ranks
-from fastdeploy.layers.tensor_files import TensorFiles
+from fastdeploy._tensor_files import TensorFiles
+from fastdeploy.devices import ranks_of_launch
 from fastdeploy.models import GPTModel, MambaModel, TransformerConfig, mamba_stack_spec
 from fastdeploy.models import load_pretrained as load
 from tests.distributed.launch import call_on_ranks
@@ -149,7 +149,7 @@ def test_misuse_on_one_rank_raises_on_all_and_harms_nothing(folders):
 
 
 def lose_a_rank():
-    ranks, start = Ranks.of_launch(2), time.monotonic()
+    ranks, start = ranks_of_launch(2), time.monotonic()
     if ranks.rank == 1:
         os._exit(0)  # on any other status the launcher itself would end the rest
     for call in ranks.sum, lambda x: ranks.join_columns(x, 6), ranks.sum:

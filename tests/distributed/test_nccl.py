@@ -52,22 +52,11 @@ def as_if_on_nccl():
 @contextlib.contextmanager
 def another_device_current():
     """Plays a current device that the CPU tensors are not on, where nothing may be made."""
-    devices = ["gpu:1"]
-
-    def only_on_the_cpu(make):
-        def checked(*args):
-            assert devices[-1] == "cpu"
-            return make(*args)
-
-        return checked
-
-    makers = {name: only_on_the_cpu(getattr(paddle, name)) for name in ["empty", "zeros"]}
-    with (
-        mock.patch("fastdeploy.distributed.pieces.paddle", wraps=paddle, **makers),
-        mock.patch.multiple(paddle, get_device=lambda: devices[-1], set_device=devices.append),
-    ):
+    refusing = dict.fromkeys(
+        ["empty", "zeros", "set_device"], mock.Mock(side_effect=AssertionError)
+    )
+    with mock.patch("fastdeploy.distributed.pieces.paddle", wraps=paddle, **refusing):
         yield
-    assert "cpu" in devices
 
 
 class NcclPathTest(unittest.TestCase):

@@ -6,7 +6,7 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 # own of the same name.
 add_library(emulator_host OBJECT ${host_sources})
 pybind11_add_module(fastdeploy_emulator NO_EXTRAS
-  module.cc device.cc fiber.cc memory.cc scheduler.cc ${kernel_sources})
+  module.cc device.cc fiber.cc graph.cc memory.cc scheduler.cc ${kernel_sources})
 foreach(target emulator_host fastdeploy_emulator)
   target_include_directories(${target} BEFORE PRIVATE include .)
   target_compile_definitions(${target} PRIVATE FD_WITH_CUDA=1)
@@ -16,6 +16,7 @@ target_compile_options(emulator_host PRIVATE -O0 -fvisibility=hidden)
 target_compile_options(fastdeploy_emulator PRIVATE $<IF:$<BOOL:${FASTDEPLOY_SANITIZE}>,-Og,-O1>
   -fno-strict-aliasing -fcf-protection=none)
 set_source_files_properties(module.cc PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all" SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(fastdeploy_emulator PRIVATE emulator_host dlpack_binding ${cpu_objects} Threads::Threads)
+target_link_libraries(fastdeploy_emulator PRIVATE emulator_host dlpack_binding runtime_binding
+  ${cpu_objects} Threads::Threads)
 target_link_options(fastdeploy_emulator PRIVATE LINKER:-Bsymbolic)
 set_target_properties(fastdeploy_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

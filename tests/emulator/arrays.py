@@ -23,6 +23,14 @@ class EmulatedArray:
     def __len__(self):
         return len(self.array)
 
+    def __getitem__(self, index):
+        return EmulatedArray(self.array[index], self.card)
+
+    def reshape(self, shape):
+        reshaped = self.array.reshape(shape)
+        assert np.may_share_memory(reshaped, self.array), "a copy would not be on the card"
+        return EmulatedArray(reshaped, self.card)
+
     @classmethod
     def empty(cls, shape, dtype, card):
         if card is None:
@@ -71,7 +79,7 @@ def capturing():
     return settings(is_capturing=True)
 
 
-dispatch.bindings[EmulatedArray] = native.Binding(
+runtime = native.Binding(
     Framework(
         EmulatedArray,
         EmulatedArray.to_capsule,
@@ -79,4 +87,5 @@ dispatch.bindings[EmulatedArray] = native.Binding(
         lambda like: native.current_stream(),
         lambda: int(np.random.randint(2**31)),
     )
-).call
+)
+dispatch.bindings[EmulatedArray] = runtime.call

@@ -9,16 +9,7 @@ namespace {
 
 std::string last_error;
 
-cudaError_t refuse(std::string reason) {
-  last_error = std::move(reason);
-  return cudaErrorLaunchFailure;
-}
-
 const Card& card() { return kCards[current_device()]; }
-
-const Stream& resolve(cudaStream_t stream) {
-  return stream ? *stream : streams[current_device()][0];
-}
 
 // Attributes that are set on one device do not hold on another.
 Kernel& known(const void* kernel) {
@@ -59,6 +50,23 @@ int set_context(const Card* context) {
 
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = settings.free_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  *memory = allocate(bytes, kPinned);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* memory) {
+  release(memory);
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int ordinal) {
   if (ordinal < 0 || ordinal >= kNumDevices) return refuse("invalid device ordinal");
   settings.context = ordinal;
@@ -81,7 +89,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
   const Card& card = kCards[ordinal];
-  *value = attribute == cudaDevAttrMultiProcessorCount ? card.multiprocessors : card.shared_bytes;
+  const int values[] = {card.multiprocessors, card.shared_bytes, settings.major};
+  *value = values[attribute];
   return cudaSuccess;
 }
 
@@ -93,26 +102,34 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = settings.is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = settings.is_capturing || resolve(stream).capture ? cudaStreamCaptureStatusActive
+                                                             : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t) {
-  if (settings.is_capturing) return refuse("a stream cannot be waited for while it is captured");
+  if (settings.is_capturing || open_captures)
+    return refuse("a stream cannot be waited for while it is captured");
   ++counts.syncs;
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
-  const Allocation *source = find_allocation(from, bytes), *target = find_allocation(to, 1);
-  if (source == nullptr || (target && target->stream)) {
-    return refuse("a copy to the host must read device memory and write host memory");
+  if (open_captures) return refuse("copies in a graph are not emulated");
+  bool uses_device = false;
+  for (const void* address : {from, const_cast<const void*>(to)}) {
+    const Allocation* allocation = find_allocation(address, 1);
+    if (allocation == nullptr) continue;
+    if (!find_allocation(address, bytes)) return refuse("a copy runs past its allocation");
+    if (const char* reason = objection(*allocation, resolve(stream))) {
+      return refuse(std::string("a copy of ") + reason);
+    }
+    uses_device |= allocation->stream != nullptr;
   }
-  if (const char* reason = objection(*source, resolve(stream))) {
-    return refuse(std::string("a copy from ") + reason);
-  }
+  if (!uses_device) return refuse("a copy must read or write device memory");
+  ++counts.copies;
   memcpy(to, from, bytes);
   return cudaSuccess;
 }
@@ -126,6 +143,13 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel,
 }
 
 namespace emulator {
+
+cudaError_t refuse(std::string reason) {
+  last_error = std::move(reason);
+  return cudaErrorLaunchFailure;
+}
+
+Stream& resolve(cudaStream_t stream) { return stream ? *stream : streams[current_device()][0]; }
 
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel) {
   *attributes = {static_cast<size_t>(known(kernel).static_bytes), known(kernel).dynamic_limit(),
@@ -166,6 +190,15 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (static_cast<int>(launch.shared_bytes) > room) {
     return refuse("no room for both the static and the dynamic shared memory");
   }
+  if (launch.stream.capture) {
+    launch.stream.capture->push_back([device = current_device(), launch](const Stream& stream) {
+      if (stream.device != device) return std::string("the graph is of another device");
+      return run_grid({launch.blocks, launch.threads, launch.cluster, launch.shared_bytes, stream,
+                       launch.kernel, launch.body});
+    });
+    return cudaSuccess;
+  }
+  if (open_captures) return refuse("a launch on another stream would be missing from the graph");
   ++counts.launches;
   counts.blocks = std::max<int64_t>(counts.blocks, launch.blocks);
   counts.waves = std::max(counts.waves, (launch.blocks + at_once - 1) / at_once);

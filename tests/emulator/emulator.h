@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 namespace emulator {
 
@@ -23,23 +24,33 @@ inline constexpr Card kCards[] = {{132, 227 << 10, true}, {1, 48 << 10, false}};
 inline constexpr int kNumDevices = std::size(kCards), kStreamsPerDevice = 3;
 inline constexpr int kPinned = -1;  // in place of a device: host memory that any can reach
 
+struct Stream;
+
+// What a capture holds. Each puts its work on a stream, and returns what went wrong, if anything.
+using Graph = std::vector<std::function<std::string(const Stream&)>>;
+
 // A device's first stream is its default one.
 struct Stream {
   int device;
+  Graph* capture = nullptr;
 };
 inline Stream streams[kNumDevices][kStreamsPerDevice] = {{{0}, {0}, {0}}, {{1}, {1}, {1}}};
 
 struct Settings {
-  bool is_capturing = false;
-  uint64_t seed = 0;  // of the order in which threads run
+  bool is_capturing = false;  // as if the framework were
+  uint64_t seed = 0;          // of the order in which threads run
   // The device whose context is current, or none. Until there is one, CUDA reports device 0.
   std::optional<int> context;
-  int stream = 1;           // the framework's current one, on each device
+  int stream = 1;  // the framework's current one, on each device
+  int64_t free_bytes = 4 << 20;
+  int major = 9;            // of the compute capability
   int largest_cluster = 8;  // less on a card that is shared out
 };
 
 struct Counts {
-  int64_t launches = 0, syncs = 0, loaded_bytes = 0, stored_bytes = 0;
+  // Calls from the host. The kernels inside a graph are no launches.
+  int64_t launches = 0, graph_launches = 0, copies = 0, syncs = 0, allocations = 0;
+  int64_t loaded_bytes = 0, stored_bytes = 0;
   int64_t contexts = 0;  // a bit for each device that cudaSetDevice made sure had one
   // The most of any launch. A multiprocessor is taken to hold one block.
   int64_t blocks = 0, waves = 0, barriers = 0;
@@ -47,6 +58,7 @@ struct Counts {
 
 inline Settings settings;
 inline Counts counts;
+inline thread_local int open_captures = 0;
 
 inline int current_device() { return settings.context.value_or(0); }
 

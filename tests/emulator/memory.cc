@@ -17,6 +17,8 @@ auto& allocations = *new std::map<uintptr_t, Allocation, std::greater<>>;
 }  // namespace
 
 void* allocate(size_t bytes, int device) {
+  if (open_captures) fd::fail(fd::ErrorKind::kRuntime, "an allocation during a capture");
+  ++counts.allocations;
   void* memory;
   if (posix_memalign(&memory, kAlignment, bytes ? bytes : 1) != 0) throw std::bad_alloc();
   memset(memory, kPoison, bytes);

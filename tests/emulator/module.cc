@@ -56,6 +56,8 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
       .def_readwrite("stream", &Settings::stream)
       .def_readwrite("largest_cluster", &Settings::largest_cluster)
       .def_readwrite("is_capturing", &Settings::is_capturing)
+      .def_readwrite("free_bytes", &Settings::free_bytes)
+      .def_readwrite("major", &Settings::major)
       .def_readwrite("seed", &Settings::seed);
   module.attr("settings") = py::cast(&settings, py::return_value_policy::reference);
   module.attr("PINNED") = kPinned;
@@ -66,6 +68,9 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
   module.def("take_counts", [] {
     const Counts taken = std::exchange(counts, {});
     return std::map<std::string, int64_t>{{"launches", taken.launches},
+                                          {"graph_launches", taken.graph_launches},
+                                          {"copies", taken.copies},
+                                          {"allocations", taken.allocations},
                                           {"syncs", taken.syncs},
                                           {"loaded_bytes", taken.loaded_bytes},
                                           {"stored_bytes", taken.stored_bytes},

@@ -12,8 +12,8 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding import dlpack
+from fastdeploy.checkpoints import Checkpoint
 from fastdeploy.cli import main
-from fastdeploy.models.checkpoint import Checkpoint
 from tests.distributed.launch import launch_environment
 from tests.engine.cli_tools import LINES, TEMPLATE, Screen, pipe_in
 
@@ -147,7 +147,7 @@ def test_bad_arguments(folder_of, tmp_path, capsys):
         (["a", ""], "prompt 2 is empty"),
         (["a", "--top-p=2"], "top_p must"),
         (["a", "--revision=v2"], "is a folder"),
-        (["a", "--tensor-parallel-size=2"], "--nproc_per_node=2 python -m fastdeploy"),
+        (["a", "--tensor-parallel-size=2"], "--nproc_per_node=2 python ..."),
         (["a", "b" * 80, "--num-cache-tokens=64", "--max-tokens=2"], "prompt 2 "),
         (["a", "--prompts-file=\x1b[2J"], r"\x1b[2J"),
     ]:
@@ -258,10 +258,11 @@ def test_flags_become_options_of_the_engine(records, folder_of):
     draft = str(folder_of("gpt2"))
     flags = "--num-cache-tokens=256 --max-num-batched-tokens=3 --no-enable-prefix-caching"
     expected = records(["abcabc"], "--seed=1")
-    with mock.patch("fastdeploy.engine.LLM", side_effect=LLM) as made:
+    with mock.patch("fastdeploy.cli._requests.LLM", side_effect=LLM) as made:
         drafts = f"--draft-model={draft}", "--num-draft-tokens=2"
         assert records(["abcabc"], "--seed=1", *flags.split(), *drafts) == expected
     assert made.call_args.kwargs == {
+        "framework": "numpy",
         "num_cache_tokens": 256,
         "max_num_batched_tokens": 3,
         "enable_prefix_caching": False,

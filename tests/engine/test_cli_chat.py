@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 from fastdeploy import SamplingParams
+from fastdeploy.checkpoints import Checkpoint
 from fastdeploy.cli import main
 from fastdeploy.cli._output import Output
-from fastdeploy.models.checkpoint import Checkpoint
 from tests.engine.cli_tools import TEMPLATE, Screen, pipe_in
 
 PARAMS = SamplingParams(seed=1, max_tokens=4, regex="[a-z]{9}")

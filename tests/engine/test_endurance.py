@@ -16,7 +16,7 @@ import pytest
 
 from fastdeploy import LLM
 from fastdeploy.engine._loop import Loop
-from tests.engine.test_generate import LONG, MIXED, PROMPTS
+from tests.engine.test_generate import LONG, MIXED, PROMPTS, steps_of_runner
 
 
 def with_ctrl_c_at(count, work):
@@ -99,11 +99,11 @@ def test_threads_share_steps(llm):
 
     with (
         mock.patch.object(Loop, "advance", advance_together),
-        mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head,
+        steps_of_runner() as steps,
         ThreadPoolExecutor(4) as pool,
     ):
         list(pool.map(llm.generate, "abcd", [LONG] * 4))
-    assert [call.args[0].shape[0] for call in head.call_args_list] == [4] * LONG.max_tokens
+    assert [step.rows for step in steps] == [4] * LONG.max_tokens
 
 
 def test_an_iterator_that_is_dropped_or_left_unread_holds_up_nobody(llm):
@@ -113,9 +113,9 @@ def test_an_iterator_that_is_dropped_or_left_unread_holds_up_nobody(llm):
     unread, dropped = llm.stream(["a"] * 50, replace(LONG, max_tokens=2)), llm.stream("b", LONG)
     next(unread), next(dropped)
     del dropped
-    with mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head:
+    with steps_of_runner() as steps:
         llm.generate("c", replace(LONG, max_tokens=3))
-    assert head.call_count == 3
+    assert len(steps) == 3
     assert sum(item.result is not None for item in unread) == 50
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 from fastdeploy import LLM, SamplingParams
+from fastdeploy.engine._staging import Staging
 from tests.engine.test_generate import LONG, MIXED, PROMPTS
 
 
@@ -104,7 +105,7 @@ def test_a_step_that_fails_half_way_loses_nothing(folder_of, kind):
     engine = llm.engine()
     ids = [engine.add_request(*each) for each in zip(PROMPTS[:3], MIXED[:3], strict=True)]
     engine.step()
-    with mock.patch.object(llm.model, "logits", side_effect=OSError), pytest.raises(OSError):
+    with mock.patch.object(Staging, "fetch", side_effect=OSError), pytest.raises(OSError):
         engine.step()
     results = finish(engine)
     assert [results[each] for each in ids] == llm.generate(PROMPTS[:3], MIXED[:3])

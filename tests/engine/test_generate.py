@@ -1,8 +1,10 @@
 """Generation on small random checkpoints."""
 
+import contextlib
 import math
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from scipy.special import log_softmax
 
 from fastdeploy import LLM, SamplingParams
+from fastdeploy.engine._runner import Runner
 from fastdeploy.ops.gpu import sample
 from tests.models import oracle
 
@@ -28,6 +31,21 @@ MIXED = [
 
 def tokens(results):
     return [result.outputs.token_ids for result in results]
+
+
+@contextlib.contextmanager
+def steps_of_runner():
+    """Yields a list, which gets each step's numbers of tokens and of rows of logits."""
+    steps, real = [], Runner._step
+
+    def noting(runner, chunks, *rest):
+        tensors, drawn = real(runner, chunks, *rest)
+        rows = tensors[1].shape[0] if drawn else 0
+        steps.append(SimpleNamespace(tokens=sum(map(len, chunks)), rows=rows))
+        return tensors, drawn
+
+    with mock.patch.object(Runner, "_step", noting):
+        yield steps
 
 
 def naive(kind, prompt, params):
@@ -98,10 +116,10 @@ def test_speculation_is_refused_for_mamba(folder_of):
 def test_batching_is_continuous_and_the_head_sees_only_last_rows(llm):
     llm.max_num_seqs = 2
     params = [replace(LONG, max_tokens=count) for count in (5, 2, 2)]
-    with mock.patch.object(llm.model, "logits", wraps=llm.model.logits) as head:
+    with steps_of_runner() as steps:
         order = [item.index for item in llm.stream(["first", "second", "third"], params)]
     assert order == [0, 1, 0, 1, 0, 2, 0, 2, 0]
-    assert [call.args[0].shape[0] for call in head.call_args_list] == [2, 2, 2, 2, 1]
+    assert [step.rows for step in steps] == [2, 2, 2, 2, 1]
 
 
 def test_caches_are_made_once_and_written_in_place(folder_of):

@@ -332,6 +332,7 @@ class Calls:
             *forms_of(self._ints(-8, 9, width, depth).astype(self._dtype))
         )
         x = self._ints(-8, 9, self._pick(self._batch, 14), depth).astype(np.float32)
+        x = self._pick(x, x.astype(self._dtype))
         return dict(x=x, weight=weight, out_features=width, transposed=transposed)
 
     def panel_rows(self):
@@ -349,6 +350,17 @@ class Calls:
 
     def _bias(self, width):
         return self._pick(None, self._floats(width))
+
+    def add_bias(self):
+        width = self._width()
+        x = self._floats(self._batch, width)
+        return dict(x=x, bias=self._bias(width), widen=self._pick(False, True))
+
+    def decay_rates(self):
+        return dict(logs=self._floats(self._width()))
+
+    def row_checksums(self):
+        return dict(x=self._floats(self._batch, self._width()))
 
     def activate(self):
         width = 2 * self._width()

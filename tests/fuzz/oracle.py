@@ -20,12 +20,14 @@ REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
 # `cached_attention` runs this op when it is given block tables.
 for _table in WRAPPERS, REFERENCES:
     _table["paged_attention"] = _table["cached_attention"]
-CPU_ONLY = {"linear", "panel_rows"}
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {
     "sample_with_logprobs": 2e-6,
     "token_logprobs": 2e-6,
     "top_k_renorm_probs": 0,
+    "linear": 0,
+    "add_bias": 0,
+    "decay_rates": 0,
     "embedding_norms": 0,
     "embedding_renorm": 0,
     "causal_conv1d": 1e-5,
@@ -44,7 +46,7 @@ NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top
 
 def is_panels(name, array):
     """They must be contiguous, where every other argument may have any strides."""
-    return name in CPU_ONLY and array.ndim == 3
+    return name in ("linear", "panel_rows") and np.ndim(array) == 3
 
 
 def map_arrays(call, function):
@@ -74,6 +76,7 @@ class OracleTest(OpTest):
     def check_call(self, name, call, placed, may_refuse):
         """`call` has the NumPy arguments, and `placed` the back end's copies."""
         op = WRAPPERS[name]
+        may_refuse |= self.backend.is_gpu and any(is_panels(name, each) for each in call.values())
         arrays = [key for key, value in call.items() if isinstance(value, np.ndarray)]
         try:
             with mock.patch.dict(os.environ, FASTDEPLOY_CHECK_INPUTS="1"):

@@ -17,7 +17,7 @@ from fastdeploy._binding import dispatch, dlpack, parameters_of
 from fastdeploy.ops.gpu import _compiled
 from tests.fuzz.current_calls import OPS, AllCalls
 from tests.fuzz.damage import DAMAGES
-from tests.fuzz.oracle import CPU_ONLY, WRAPPERS, OracleTest, is_panels, map_arrays
+from tests.fuzz.oracle import WRAPPERS, OracleTest, is_panels, map_arrays
 from tests.parity import LAYOUTS, on_backends
 
 CASES = range(*map(int, os.environ.get("FASTDEPLOY_FUZZ_CASES", "0:30").split(":")))
@@ -71,7 +71,7 @@ class Fuzz(OracleTest):
 
 
 def _test_of(name):
-    @on_backends(*["numpy"] if name in CPU_ONLY else ["numpy", "emulator"])
+    @on_backends("numpy", "emulator")
     def test(self):
         for number in CASES:
             try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdeploy.ops import gpu
 from tests.fuzz.current_calls import OPS, AllCalls
-from tests.fuzz.oracle import CPU_ONLY, OracleTest, is_panels
+from tests.fuzz.oracle import OracleTest, is_panels
 from tests.parity import BFLOAT16, FLOATS, i32, i64, on_backends
 
 huge = unittest.skipUnless(
@@ -37,7 +37,7 @@ class FarRows(OracleTest):
     """Each argument of each op in turn has its rows spread over more than 2^31 elements."""
 
     def check_every_argument(self, place, is_wanted):
-        for name in sorted(set(OPS) - CPU_ONLY) if self.backend.is_gpu else OPS:
+        for name in OPS:
             for seed in range(6):
                 call = getattr(AllCalls(np.random.default_rng(seed)), name)()
                 for key, array in call.items():

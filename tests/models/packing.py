@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import paddle
 
-from fastdeploy.models.step import Step
+from fastdeploy.network import Step
 
 
 def run_packed(model, sequences, steps=None, block_size=None):
@@ -14,10 +14,10 @@ def run_packed(model, sequences, steps=None, block_size=None):
     With `block_size` the cache is paged, and its blocks are dealt out in a shuffled order.
     """
     count, longest = len(sequences), max(map(len, sequences))
-    caches, tables = model.decoder.new_caches(count, longest), None
+    caches, tables = model.new_caches(count, longest), None
     if block_size:
         blocks = count * -(-longest // block_size)
-        caches = model.decoder.new_caches(count, block_size, blocks)
+        caches = model.new_caches(count, block_size, blocks)
         tables = _int32(np.random.default_rng(0).permutation(blocks).reshape(count, -1))
     for tensor in itertools.chain(*caches.values()):
         tensor.set_value(np.full(tensor.shape, np.nan, np.float32))
@@ -31,11 +31,11 @@ def run_packed(model, sequences, steps=None, block_size=None):
             cu_seqlens=_int32([0, *ends]),
             slots=_int32(list(spans)),
             past_lens=_int32([span.start for span in spans.values()]),
+            device=model.device,
             caches=caches,
             block_tables=tables,
         )
         ids = _int32([sequences[slot][at] for slot, span in spans.items() for at in span])
-        model.settle()
         rows = model.logits(model.hidden_states(ids, step)).numpy()
         for (slot, span), part in zip(spans.items(), np.split(rows, ends[:-1]), strict=True):
             logits[slot].append(part)

@@ -9,8 +9,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
 
-from fastdeploy.models.chat_template import ChatTemplate
-from fastdeploy.models.checkpoint import Checkpoint
+from fastdeploy.checkpoints import ChatTemplate, Checkpoint
 from tests.models.test_tokenizer import llama_2, write
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -45,7 +44,7 @@ def assert_same(model, messages, template=None, **kwargs):
     assert messages == before
     options["chat_template"] = template
     assert text == theirs.apply_chat_template(messages, tokenize=False, **options)
-    ids = checkpoint.tokenizer().encode(text, add_special_tokens=False).ids
+    ids = checkpoint.tokenizer.encode(text, add_special_tokens=False).ids
     assert ids == theirs.apply_chat_template(messages, **options)["input_ids"]
     return ids
 
@@ -77,7 +76,7 @@ def test_what_templates_are_given(kwargs, tmp_path):
 
 def test_one_start_token(tmp_path):
     ids = assert_same(folder_with(tmp_path, TEMPLATE), HI)
-    assert Checkpoint(tmp_path).tokenizer().encode("Hi").ids[0] == ids[0] == 1
+    assert Checkpoint(tmp_path).tokenizer.encode("Hi").ids[0] == ids[0] == 1
     assert ids.count(1) == 1
 
 
@@ -95,7 +94,7 @@ def test_which_template_is_chosen(tmp_path):
     def check(*names):
         results = [assert_same(tmp_path, HI), assert_same(tmp_path, HI, tools=TOOLS)]
         results += [assert_same(tmp_path, HI, name) for name in (*names, "{{ 'mine' }}")]
-        tokenizer = Checkpoint(tmp_path).tokenizer()
+        tokenizer = Checkpoint(tmp_path).tokenizer
         return [tokenizer.decode(ids) for ids in results]
 
     names = "default", "tool_use", "rag"

@@ -12,9 +12,8 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from fastdeploy.checkpoints import Checkpoint
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
-from fastdeploy.models.checkpoint import Checkpoint
-from fastdeploy.models.pretrained import _choose_dtype
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -227,17 +226,9 @@ def test_end_tokens(file, tmp_path):
             read(ids)
 
 
-def test_a_revision(tmp_path):
-    snapshot = saved("gpt2", tmp_path / "0123abc")
-    with mock.patch("huggingface_hub.snapshot_download", return_value=str(snapshot)) as download:
-        Checkpoint("some/model", "v2").tensors()
-        # The weights come from the commit that the config came from.
-        assert [call.kwargs["revision"] for call in download.call_args_list] == ["v2", "0123abc"]
-        download.side_effect = KeyError("no such branch")
-        with pytest.raises(OSError, match=r"did not supply its revision 'v3'.*no such branch"):
-            Checkpoint("some/model", "v3")
+def test_a_revision_is_for_the_hub(tmp_path):
     with pytest.raises(ValueError, match=r"revision 'v2' is for a model on the hub.* is a folder"):
-        Checkpoint(snapshot, "v2")
+        Checkpoint(saved("gpt2", tmp_path), "v2")
     with pytest.raises(TypeError, match="revision must be text"):
         Checkpoint("some/model", 2)
 
@@ -253,7 +244,7 @@ def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
     """They cannot run on the CPU, but they can be loaded, saved and read back."""
     theirs = oracle.random_model("mamba2").to(getattr(torch, dtype))
     theirs.save_pretrained(tmp_path)
-    with mock.patch("fastdeploy.models.pretrained._choose_dtype", return_value=dtype):
+    with mock.patch("fastdeploy.checkpoints._loading._choose_dtype", return_value=dtype):
         narrow = load_pretrained(tmp_path)
     mixer = narrow.decoder.layers[0].mixer
     assert (mixer.in_proj.weight.dtype, mixer.A_log.dtype) == (
@@ -267,16 +258,3 @@ def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
     wide.load_state_dict(paddle.load(str(tmp_path / "saved")))
     expected = oracle.logits(theirs.float(), IDS)
     np.testing.assert_allclose(wide(paddle.to_tensor(IDS)).numpy(), expected, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("major", "saved", "chosen"),
-    [(7, "bfloat16", "float32"), (7, "float16", "float16"), (8, "bfloat16", "bfloat16")],
-)
-def test_auto_picks_a_dtype_that_the_card_has(monkeypatch, major, saved, chosen):
-    monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
-    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda: (major, 5))
-    assert _choose_dtype("auto", {"dtype": saved}) == chosen
-    if major < 8:
-        with pytest.raises(ValueError, match="bfloat16 needs a GPU of compute capability 8"):
-            _choose_dtype("bfloat16", {})

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import transformers
 
+from fastdeploy.checkpoints._configs import read_config
 from fastdeploy.models import load_pretrained
-from fastdeploy.models._architectures import Options, read_blueprint
-from fastdeploy.models._config import attention_head_dim, kv_heads
+from fastdeploy.network import attention_head_dim, kv_heads
 from tests.models import oracle
 from tests.models.test_checkpoints import LLAMA3, assert_matches, edit_config, edit_tensors, saved
 
@@ -49,10 +49,9 @@ def test_an_edited_config(kind, removed, changes, tmp_path):
 @pytest.mark.parametrize("kind", oracle.KINDS)
 def test_every_default_is_that_of_transformers(kind):
     def meaning(values):
-        blueprint = read_blueprint(Options(values))
-        config, keywords = blueprint.config, getattr(blueprint.build, "keywords", None)
+        config = (spec := read_config(values)).config
         derived = {"num_query_groups": kv_heads(config), "kv_channels": attention_head_dim(config)}
-        return vars(blueprint) | {"config": vars(config) | derived, "build": keywords}
+        return vars(spec) | {"config": vars(config) | derived}
 
     given = {"layers_block_type": ["mlp"]} if kind == "nemotron_h" else {}
     written = transformers.AutoConfig.for_model(kind, **given).to_dict()

@@ -10,7 +10,7 @@ from fastdeploy.models import (
     TransformerConfig,
     mamba_stack_spec,
 )
-from fastdeploy.models._pattern import layer_pattern
+from fastdeploy.network import layer_pattern
 from tests.models import tiny
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0

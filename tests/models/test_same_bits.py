@@ -55,7 +55,6 @@ def test_in_any_batch(model, alone):
     ("most", "block_size"), [(1, None), (5, 1), (20, 16), (90, None), (90, 64)]
 )
 def test_in_any_steps_paged_or_not(model, alone, most, block_size):
-    """Small steps run as one recorded program, and large ones through Python."""
     steps = random_steps(SEQUENCES, most)
     np.testing.assert_equal(run_packed(model, SEQUENCES, steps, block_size), alone)
 
@@ -99,12 +98,6 @@ def test_log_probabilities_too(model, count):
             parts.append(model(ids[:, start:end], labels=labels, inference_params=params).numpy())
     assert np.all(np.array(expected) > 0)
     np.testing.assert_equal(list(np.hstack(parts)), expected)
-
-
-def test_while_someone_holds_the_weights(model, alone):
-    held = model.state_dict()
-    np.testing.assert_equal(run_packed(model, SEQUENCES), alone)
-    del held
 
 
 @pytest.mark.skipif("avx512" not in dlpack.supported_isas(), reason="this CPU has no AVX-512")

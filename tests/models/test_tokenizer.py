@@ -16,7 +16,7 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer
 
-from fastdeploy.models.checkpoint import Checkpoint
+from fastdeploy.checkpoints import Checkpoint
 
 TEXTS = [
     "Hello the world",
@@ -89,7 +89,7 @@ def write(folder, pipeline, model_type="llama", **files):
 
 
 def assert_same(model):
-    ours, theirs = Checkpoint(model).tokenizer(), AutoTokenizer.from_pretrained(model)
+    ours, theirs = Checkpoint(model).tokenizer, AutoTokenizer.from_pretrained(model)
     for text in TEXTS:
         ids = theirs(text).input_ids
         assert ours.encode(text).ids == ids, text
@@ -172,19 +172,19 @@ def test_a_tag_added_to_gpt2_in_its_settings(tmp_path):
         shutil.copy(Checkpoint("openai-community/gpt2").folder / file, tmp_path)
     settings = {"added_tokens_decoder": {"50257": token("<|turn|>")}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert Checkpoint(tmp_path).tokenizer().encode("A<|turn|>B").ids == [32, 50257, 33]
+    assert Checkpoint(tmp_path).tokenizer.encode("A<|turn|>B").ids == [32, 50257, 33]
 
 
 def test_where_transformers_would_lose_a_part_of_the_file(tmp_path):
     words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "?": 2}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = Checkpoint(write(tmp_path, words.to_str(), "gpt2")).tokenizer()
+    tokenizer = Checkpoint(write(tmp_path, words.to_str(), "gpt2")).tokenizer
     assert tokenizer.encode("b a c").ids == [1, 0, 2]
 
     grown = Tokenizer.from_str(byte_level())
     grown.add_tokens(["<tool>"])
     write(tmp_path, grown.to_str(), "gpt2", tokenizer_config={"added_tokens_decoder": {}})
-    assert Checkpoint(tmp_path).tokenizer().encode("<tool>").ids == grown.encode("<tool>").ids
+    assert Checkpoint(tmp_path).tokenizer.encode("<tool>").ids == grown.encode("<tool>").ids
 
 
 def test_saved_truncation_and_padding_are_dropped(tmp_path):
@@ -192,7 +192,7 @@ def test_saved_truncation_and_padding_are_dropped(tmp_path):
     expected = [saved.encode(text).ids for text in ("a", TEXTS[-1])]
     saved.enable_truncation(4)
     saved.enable_padding(length=4)
-    tokenizer = Checkpoint(write(tmp_path, saved.to_str())).tokenizer()
+    tokenizer = Checkpoint(write(tmp_path, saved.to_str())).tokenizer
     assert [tokenizer.encode(text).ids for text in ("a", TEXTS[-1])] == expected
 
 
@@ -215,4 +215,4 @@ def test_saved_truncation_and_padding_are_dropped(tmp_path):
 def test_a_damaged_file_is_named(file, content, message, tmp_path):
     write(tmp_path, byte_level(), "gpt2", **{file: content})
     with pytest.raises(ValueError, match=message):
-        Checkpoint(tmp_path).tokenizer()
+        _ = Checkpoint(tmp_path).tokenizer

@@ -7,18 +7,19 @@ from fastdeploy import reference
 from fastdeploy.ops.gpu.for_layers import (
     ACTIVATIONS,
     activate,
+    add_bias,
     add_norm,
+    decay_rates,
     rotary_angles,
+    row_checksums,
     split_heads,
 )
 from fastdeploy.reference import _layers
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
 
 FLOAT32 = FLOATS[0]
-REFERENCES = {
-    name: getattr(_layers, name)
-    for name in ("activate", "add_norm", "rotary_angles", "split_heads")
-}
+OPS = activate, add_bias, add_norm, decay_rates, rotary_angles, row_checksums, split_heads
+REFERENCES = {op.__name__: getattr(_layers, op.__name__) for op in OPS}
 
 
 def rounding_of(dtype):
@@ -47,6 +48,33 @@ class LayerOpsTest(OpTest):
             self.check(activate, x, None, "silu", gated=True, tolerance=tolerance)
             self.check(activate, x.copy(), bias, "gelu_tanh", gated=True, tolerance=tolerance)
             self.check(activate, x, bias, "gelu", tolerance=tolerance)
+
+    @on_backends()
+    def test_add_bias(self):
+        for dtype, layout, widen in itertools.product(FLOATS, LAYOUTS, [False, True]):
+            x = self.normal((3, 21), dtype, layout)
+            self.check(add_bias, x, self.normal(21, dtype, layout), widen=widen)
+            self.check(add_bias, x, None, widen=widen)
+
+    @on_backends()
+    def test_decay_rates_are_rounded_correctly(self):
+        for dtype, layout in itertools.product(FLOATS, LAYOUTS):
+            self.check(decay_rates, layout(self.rng.uniform(-4, 4, 500).astype(dtype)))
+
+    @on_backends()
+    def test_row_checksums(self):
+        for width, dtype, layout in itertools.product([0, 1, 77], FLOATS, LAYOUTS):
+            self.check(row_checksums, self.normal((5, width), dtype, layout))
+
+    @on_backends()
+    def test_a_checksum_shows_any_flipped_bit_and_any_swap(self):
+        row = self.rng.standard_normal(24).astype(np.float32).view(np.uint32)
+        changed = [row ^ np.eye(24, dtype="u4")[at] << bit for at in range(24) for bit in range(32)]
+        for first, second in itertools.combinations(range(24), 2):
+            changed.append(swapped := row.copy())
+            swapped[[first, second]] = row[[second, first]]
+        sums = self.call(row_checksums, np.stack([row, row ^ 2**31, *changed]).view(np.float32))
+        self.assertNotIn(sums[0], sums[1:])
 
     @on_backends()
     def test_add_norm(self):

@@ -1,4 +1,4 @@
-"""The CPU's matrix product, and the lookup in its panels."""
+"""The matrix product, and the lookup in the CPU's panels."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from fastdeploy._binding import dlpack
 from fastdeploy.ops.gpu.for_layers import linear, panel_rows
 from fastdeploy.reference import _layers
 from tests.backends import NumPy
-from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
+from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends, on_kernels
 
 on_the_cpu = on_backends("numpy", "paddle", "torch")
 
@@ -41,8 +41,8 @@ def threads(count):
 @mock.patch.multiple(reference, create=True, linear=_layers.linear, panel_rows=_layers.panel_rows)
 class LinearTest(OpTest):
     def put(self, value):
-        if self.backend.is_card:
-            self.skipTest("these ops have no CUDA kernel")
+        if self.backend.is_card and np.ndim(value) == 3 and "refused" not in self.id():
+            self.skipTest("panels are for the CPU")
         return super().put(value)
 
     def whole(self, *shape, dtype=np.float32):
@@ -73,12 +73,12 @@ class LinearTest(OpTest):
         self.check_exactly(self.whole(100, 2100), panels_of(self.whole(33, 2100)), 33)
 
     @on_the_cpu
-    def test_layouts_and_heads(self):
+    def test_layouts(self):
         x, rows = self.whole(5, 36), self.whole(35, 36, dtype=np.float16)
         for layout in LAYOUTS:
             self.check_exactly(layout(x), layout(rows), 35, transposed=True)
             self.check_exactly(layout(x), layout(rows.T.copy()), 35)
-        self.check_exactly(x.reshape(5, 4, 9), LAYOUTS[2](panels_of(rows)), 35)
+        self.check_exactly(x, LAYOUTS[2](panels_of(rows)), 35)
 
     @on_backends("numpy")
     def test_a_long_sum_is_as_accurate_as_a_short_one(self):
@@ -150,7 +150,6 @@ class LinearTest(OpTest):
             (linear, r"weight must have shape \[6, 33\], got \[33, 6\]", (x, rows, 33)),
             (linear, r"weight must have shape \[1, 6, 32\]", (x, panels, 32)),
             (linear, "weight must be contiguous", (x, spread(panels), 33)),
-            (linear, "x must be contiguous", (spread(x.reshape(2, 2, 3)), panels, 33)),
             (linear, "out_features must be 0 to", (x, panels, -1)),
             (panel_rows, r"panels must have shape \[3, any, 32\]", (i32([0]), panels, 65, 0)),
             (panel_rows, "vocab_start must be 0 or more", (i32([0]), panels, 33, -1)),
@@ -158,10 +157,41 @@ class LinearTest(OpTest):
             self.assert_refused(ValueError, f"{op.__name__}: {message}", op, *arguments)
         self.assert_refused(TypeError, "x must have dtype float32", linear, x.astype("f2"), x, 6)
 
+    @on_backends()
+    def test_plain_weights_with_rows_of_either_dtype(self):
+        """The sums stay small enough to be exact in bfloat16."""
+        sizes = [
+            (1, 1, 1),
+            (3, 36, 5),
+            (8, 129, 4),
+            (9, 700, 7),
+            (17, 1028, 3),
+            (2, 0, 3),
+            (0, 4, 2),
+        ]
+        for (count, depth, width), dtype in itertools.product(sizes, FLOATS):
+            x, rows = (
+                np.sign(self.whole(count, depth)),
+                np.sign(self.whole(width, depth, dtype=dtype)),
+            )
+            for given, layout in itertools.product([x, x.astype(dtype)], LAYOUTS[:3]):
+                self.check(
+                    linear, layout(given), rows, width, transposed=True, tolerance={"rtol": 0}
+                )
+                self.check(linear, given, layout(rows.T.copy()), width, tolerance={"rtol": 0})
 
-class OnAGpuTest(OpTest):
+    @on_kernels
+    def test_a_row_has_the_same_bits_in_any_batch(self):
+        for dtype in FLOATS:
+            x, rows = self.normal(19, 600, dtype=dtype), self.normal(6, 600, dtype=dtype)
+            expected = self.call(linear, x, rows, 6, transposed=True)
+            for part in np.s_[11:12], np.s_[5:14]:
+                self.assert_same(
+                    self.call(linear, x[part], rows, 6, transposed=True), expected[part]
+                )
+
     @on_backends("emulator", "paddle-gpu", "torch-gpu")
-    def test_they_are_refused(self):
+    def test_panels_are_refused_on_a_gpu(self):
         panels = np.ones((1, 2, 32), np.float32)
         self.assert_refused(ValueError, "linear: .*CPU", linear, f32([[1, 2]]), panels, 3)
         self.assert_refused(ValueError, "panel_rows: .*CPU", panel_rows, i32([1]), panels, 3, 0)

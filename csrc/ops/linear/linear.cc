@@ -11,35 +11,26 @@ AnyArray<3> read_panels(const Arg& arg, Extent depth, int64_t outputs) {
   return panels;
 }
 
-// Heads, [T, H, D], count as rows of H * D.
-AnyMatrix read_rows(Arg x) {
-  if (x.rank == 3) {
-    if (!x.is_contiguous()) x.reject("must be contiguous if it has three dimensions");
-    x.rank = 2, x.sizes[1] *= x.sizes[2];
-    x.set_contiguous_strides();
-  }
-  return x.any_matrix(DType::kFloat32);
-}
-
 OutputSpecs infer(Args args) {
-  return {{DType::kFloat32, {args[0].size(0), args.named("out_features").integer}}};
+  return {{args[0].dtype, {args[0].size(0), args.named("out_features").integer}}};
 }
 
 void run(Call& call) {
   const auto& [x, weight, out_features, transposed] = call.args.first_of<4>();
-  LinearParams params{.x = read_rows(x)};
+  weight.expect(kFloats);
+  LinearParams params{.x = x.any_matrix({DType::kFloat32, weight.dtype})};
   const int64_t depth = params.x.cols, width = out_features.integer_in({0, INT32_MAX});
   if (weight.rank == 3) {
     params.panels = read_panels(weight, depth, width);
+    if (!call.on_cpu()) weight.reject("can be panels only on the CPU");
   } else if (transposed.integer) {
     const AnyMatrix rows = weight.any_matrix(kFloats, width, depth);
     params.matrix = {rows.data, rows.dtype, depth, width, rows.col_stride, rows.row_stride};
   } else {
     params.matrix = weight.any_matrix(kFloats, depth, width);
   }
-  call.expect_cpu();
-  params.out = call.output().any_matrix(DType::kFloat32);
-  if (params.x.rows > 0) call.launch_on_cpu(params);
+  params.out = call.output().any_matrix(kFloats);
+  if (params.x.rows > 0) call.launch(params);
 }
 
 const RegisterOp op({.name = "linear",

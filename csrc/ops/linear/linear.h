@@ -1,11 +1,13 @@
-// linear: float32 rows times a weight of any float dtype, on the CPU. A GPU has its framework's.
+// linear: rows times a weight, summed in float32. A row's result does not depend on the other rows.
 //
-// A weight of K inputs and N outputs is best stored as panels, [ceil(N / 32), K, 32], so that the
-// product reads it once from end to end. Output n is column n % 32 of panel n / 32.
+// On the CPU a weight of K inputs and N outputs is best stored as panels, [ceil(N / 32), K, 32], so
+// that the product reads it once from end to end. Output n is column n % 32 of panel n / 32. On a
+// GPU it is best stored as [N, K].
 #pragma once
 
 #include "core/views.h"
 #include "cpu/isa.h"
+#include "cuda/runtime.h"
 
 namespace fd {
 
@@ -28,6 +30,7 @@ struct PanelRowsParams {
 
 template <Isa>
 void run_simd(const LinearParams& params);
+void run_cuda(const LinearParams& params, Gpu& gpu);
 void run_cpu(const PanelRowsParams& params);
 
 }  // namespace fd

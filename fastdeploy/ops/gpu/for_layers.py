@@ -62,10 +62,11 @@ def rotary_angles(positions: Tensor, frequencies: Tensor) -> list[Tensor]:
 
 
 def linear(x: Tensor, weight: Tensor, out_features: int, *, transposed: bool = False) -> Tensor:
-    """`x @ weight` in float32, on the CPU. A row's result does not depend on the other rows.
+    """`x @ weight`, summed in float32. A row's result does not depend on the other rows.
 
-    `x` is float32 [T, K], or contiguous [T, H, K / H]. `weight` has any float dtype. It is [K, N],
-    or [N, K] if `transposed`, or best of all panels, [ceil(N / 32), K, 32].
+    `x` is [T, K], in float32 or the dtype of `weight`, and gives the result's. `weight` is [K, N],
+    or [N, K] if `transposed`, which is best on a GPU. Best on the CPU are panels,
+    [ceil(N / 32), K, 32].
     """
     return call("linear", x, weight, out_features, transposed)[0]
 
@@ -73,3 +74,18 @@ def linear(x: Tensor, weight: Tensor, out_features: int, *, transposed: bool = F
 def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tensor:
     """`embedding_gather` in a table of `rows` that is stored as `linear`'s panels, in float32."""
     return call("panel_rows", ids, panels, rows, vocab_start)[0]
+
+
+def add_bias(x: Tensor, bias: Tensor | None, *, widen: bool = False) -> Tensor:
+    """`x + bias` for `x` [T, D], in float32 if `widen`."""
+    return call("add_bias", x, bias, widen)[0]
+
+
+def decay_rates(logs: Tensor) -> Tensor:
+    """`-exp(logs)` in float32, with the same bits on every device."""
+    return call("decay_rates", logs)[0]
+
+
+def row_checksums(x: Tensor) -> Tensor:
+    """An int64 for each row of a float matrix, which changes if one of the row's bits does."""
+    return call("row_checksums", x)[0]

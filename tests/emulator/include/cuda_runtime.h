@@ -68,14 +68,21 @@ EMULATED_ATOMIC(atomicMin, old < value ? old : value)
 EMULATED_ATOMIC(atomicMax, old > value ? old : value)
 
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrComputeCapabilityMajor
+};
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaMemcpyKind { cudaMemcpyDefault };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeHost, cudaMemoryTypeDevice };
-enum { cudaEnableDefault };
-using cudaStream_t = const emulator::Stream*;
+enum { cudaEnableDefault, cudaHostAllocPortable, cudaStreamNonBlocking };
+using cudaStream_t = emulator::Stream*;
+using cudaGraph_t = emulator::Graph*;
+using cudaGraphExec_t = emulator::Graph*;
 
 struct cudaPointerAttributes {
   cudaMemoryType type;
@@ -107,6 +114,8 @@ struct cudaLaunchConfig_t {
 };
 
 namespace emulator {
+cudaError_t refuse(std::string reason);
+Stream& resolve(cudaStream_t stream);
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t allow_dynamic_shared(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
@@ -115,6 +124,19 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t);
+cudaError_t cudaGetLastError();
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned);
+cudaError_t cudaFreeHost(void* memory);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaGetDevice(int* ordinal);
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int);
@@ -139,5 +161,5 @@ template <class Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
                                const Params& params) {
   static_assert(sizeof(Params) <= 4096, "the limit on a kernel's parameters");
-  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(params); });
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), [=] { kernel(params); });
 }

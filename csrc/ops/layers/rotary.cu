@@ -1,8 +1,0 @@
-#include "cuda/for_each.cuh"
-#include "ops/layers/rotary.h"
-
-namespace fd {
-
-template void run_cuda(const Each<RotaryParams>&, Gpu&);
-
-}  // namespace fd

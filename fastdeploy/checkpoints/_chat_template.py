@@ -1,0 +1,193 @@
+"""Turns a conversation into the text that a model was trained to continue."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateSyntaxError
+
+from ._jinja import RefusalError, compile_template
+
+# Names under which clients send a message's reasoning. Templates read the first two.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+# Put after a message that is to be continued, to find its end in the text. The last space shows
+# whether the template trims messages.
+_END_MARK = "FASTDEPLOY_END_OF_MESSAGE "
+
+
+class ChatTemplate:
+    """A checkpoint's chat templates. Most have one, named "default", and base models have none.
+
+    Args:
+        sources: Jinja templates by name.
+        special_tokens: Variables for the templates, such as `bos_token`.
+        fetch: Gives the template of a name that `sources` lacks, or None.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        fetch: Callable[[str], str | None] | None = None,
+    ) -> None:
+        self._sources, self._fetch = dict(sources), fetch
+        self._special_tokens = dict(special_tokens)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        template: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt's text. It holds its special tokens, so encode it without adding any.
+
+        Args:
+            messages: Each has a "role" and, as a rule, a "content".
+            template: Jinja text, or the name of one of the checkpoint's templates.
+            kwargs: More variables for the template, such as `tools` and `documents`. The text ends
+                by opening the assistant's turn, unless `add_generation_prompt` is false.
+                With `continue_final_message` it ends inside the last message.
+
+        Raises:
+            TypeError, ValueError: If the conversation is malformed, or if the template is missing,
+                is not valid, fails or refuses the conversation.
+        """
+        try:
+            conversation, given = _conversation(messages), _variables(kwargs)
+        except RecursionError:
+            raise ValueError("the conversation or its variables are nested too deeply") from None
+        continues = given.pop("continue_final_message", False)
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues}
+        variables = {**self._special_tokens, **defaults, **given, "messages": conversation}
+        source = self._choose(template, has_tools=variables["tools"] is not None)
+        if not continues:
+            return _run(source, variables)
+        if variables["add_generation_prompt"]:
+            raise ValueError("give continue_final_message or add_generation_prompt, not both")
+        _mark_end(conversation[-1], continues if isinstance(continues, str) else "content")
+        text, mark, rest = _run(source, variables).rpartition(_END_MARK.rstrip())
+        if not mark:
+            raise ValueError("the chat template leaves out the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _choose(self, template: str | None, has_tools: bool) -> str:
+        names = ", ".join(sorted(self._sources)) or "none"
+        if template is None:
+            template = "tool_use" if has_tools and "tool_use" in self._sources else "default"
+            if not self._sources:
+                raise ValueError(
+                    "the checkpoint has no chat template, so it is probably not a chat model: "
+                    "give a template, or use raw text"
+                )
+            if template not in self._sources:
+                raise ValueError(
+                    f"the checkpoint has no default chat template: name one of {names}"
+                )
+        if not isinstance(template, str):
+            raise TypeError(f"a chat template must be text, got {reprlib.repr(template)}")
+        # A mistyped name or a file's path is valid Jinja, and would become the whole prompt.
+        if template not in self._sources and "{{" not in template and "{%" not in template:
+            if self._fetch and (fetched := self._fetch(template)):
+                return self._sources.setdefault(template, fetched)
+            raise ValueError(
+                f"the chat template {reprlib.repr(template)} is neither Jinja text nor the name of "
+                f"one of the checkpoint's ({names})"
+            )
+        return self._sources.get(template, template)
+
+
+def _run(source: str, variables: Mapping[str, Any]) -> str:
+    try:
+        return compile_template(source).render(variables)
+    except TemplateSyntaxError as error:
+        raise ValueError(
+            f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
+        ) from None
+    except RefusalError as error:
+        raise ValueError(f"the chat template refused the conversation: {error}") from None
+    except Exception as error:  # a template is a program, and may raise anything
+        raise ValueError(f"the chat template failed: {type(error).__name__}: {error}") from None
+
+
+def _conversation(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple):
+        raise TypeError(f"a conversation must be a list of messages, got {reprlib.repr(messages)}")
+    if not messages:
+        raise ValueError("the conversation has no message")
+    return [_message(_plain(message)) for message in messages]
+
+
+def _message(given: object) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise TypeError(f'a message must have a "role" and a "content", got {reprlib.repr(given)}')
+    # Clients send None for what is absent, and a template would print it.
+    message = {key: value for key, value in given.items() if value is not None}
+    if not isinstance(message.get("role"), str) or not message["role"]:
+        raise ValueError(f'a message needs text as its "role", got {reprlib.repr(given)}')
+    # Only the assistant can do without words, as when it calls a tool.
+    if "content" not in message and (message["role"] != "assistant" or len(message) == 1):
+        raise ValueError(f'a message needs a "content", got {reprlib.repr(given)}')
+    if not isinstance(message.get("content", ""), str | list | tuple | dict):
+        raise TypeError(
+            f'a message\'s "content" must be text or a list of parts, got {reprlib.repr(given)}'
+        )
+    if thoughts := [message[key] for key in _REASONING if key in message]:
+        message["reasoning_content"] = thoughts[0]
+        message.setdefault("thinking", thoughts[0])
+    return message
+
+
+def _variables(kwargs: object) -> dict[str, Any]:
+    if kwargs is None:
+        return {}
+    if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        raise TypeError(
+            f"a chat template's variables must map names to values, got {reprlib.repr(kwargs)}"
+        )
+    if "messages" in kwargs:
+        raise ValueError('"messages" is the conversation, and cannot be given as a variable too')
+    variables = _plain(kwargs)
+    for name in "tools", "documents":
+        listed = [] if variables.get(name) is None else variables[name]
+        if not isinstance(listed, list | tuple) or not all(isinstance(x, dict) for x in listed):
+            raise TypeError(f"{name} must be a list of dicts, got {reprlib.repr(listed)}")
+    return variables
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of JSON's types. The sandbox would let a template call an object's methods."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)  # of an enum, the value and not the name
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if hasattr(value, "model_dump"):  # pydantic's models, which OpenAI's client returns
+        return _plain(value.model_dump())
+    raise TypeError(
+        f"a chat template takes only text, numbers, lists and dicts, got {reprlib.repr(value)}"
+    )
+
+
+def _mark_end(message: dict[str, Any], key: str) -> None:
+    if isinstance(parts := message.get(key), list | tuple):
+        texts = [part for part in parts if isinstance(part, dict) and "text" in part]
+        if texts:
+            message, key = texts[-1], "text"
+    if not isinstance(text := message.get(key), str):
+        raise ValueError(f'the last message has no text as "{key}" to continue')
+    for name in _REASONING if key in _REASONING else [key]:
+        if message.get(name) == text:
+            message[name] = text + _END_MARK

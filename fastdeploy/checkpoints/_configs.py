@@ -1,0 +1,60 @@
+"""Between a config.json and a model's description."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .._checks import check_choice
+from ..network import (
+    ModelSpec,
+    TransformerConfig,
+    attention_head_dim,
+    kv_heads,
+    mamba_heads,
+    mlp_width,
+)
+from ._families import FAMILIES
+from ._options import Config, given, require
+
+
+def read_config(config: Config, **overrides: Any) -> ModelSpec:
+    """`overrides` are fields of the description, or of its TransformerConfig."""
+    check_choice("model_type", config.get("model_type"), FAMILIES)
+    family = FAMILIES[config["model_type"]]
+    config = {**config} | {
+        name: config[alias]
+        for name, alias in family.aliases.items()
+        if config.get(alias) is not None
+    }
+    common = {"quantization_config": (None,), "is_causal": (True,)}
+    for name, values in {**common, **family.supported}.items():
+        require(config, name, *values)
+    for name in given(config, "architectures", []):
+        if not name.endswith(("ForCausalLM", "Model")):
+            raise ValueError(f"architectures names {name}, which is not a causal language model")
+    fields = dict(family.fixed)
+    for rule in family.options:
+        fields |= rule.read(config)
+    fields |= overrides
+    own = {f.name: fields.pop(f.name) for f in dataclasses.fields(ModelSpec) if f.name in fields}
+    return ModelSpec(TransformerConfig(**fields), **own)
+
+
+def write_config(spec: ModelSpec, model_type: str) -> dict[str, Any]:
+    """The nearest that this family comes to the description. Read it back to see how near."""
+    ours, family = spec.config, FAMILIES[model_type]
+    fields = vars(ours) | vars(spec)
+    fields |= {
+        "num_query_groups": kv_heads(ours),
+        "kv_channels": attention_head_dim(ours),
+        "ffn_hidden_size": mlp_width(ours),
+        "mamba_num_heads": mamba_heads(ours) if "M" in spec.layout else ours.mamba_num_groups,
+        "add_attention_bias": given(fields, "add_attention_bias", ours.add_bias_linear),
+    }
+    config = {"model_type": model_type, "architectures": [family.architecture]}
+    for rule in family.options:
+        config |= rule.write(fields)
+    return config | {
+        alias: config[name] for name, alias in family.aliases.items() if name in config
+    }

@@ -1,0 +1,114 @@
+"""Writes a model as a checkpoint that transformers loads too."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from ..network import BRANCHES, Model, ModelSpec, narrowest_dtype
+from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
+from ._configs import read_config, write_config
+from ._families import FAMILIES
+from ._sources import HEAD, sources_of
+
+# These change how a model was made or how exactly it sums, and not what it computes.
+_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual"}
+
+
+def save(
+    model: Model,
+    folder: str | os.PathLike[str],
+    original: Checkpoint | None,
+    text: Checkpoint | None,
+) -> None:
+    """No file is replaced until all have been written.
+
+    Args:
+        original: Where the model came from. Its config is kept if it still describes the model.
+        text: Where the tokenizer came from.
+    """
+    if model.ranks.size > 1:
+        raise ValueError("a model that is split over ranks cannot be saved as a checkpoint")
+    config, described = _config_of(model, original)
+    family, arrays, tensors = FAMILIES[config["model_type"]], model.arrays(), {}
+    for name, source in sources_of(described, family).items():
+        if (array := arrays[name]()).shape != source.weight.shape:
+            raise ValueError(f"{name} must have shape {source.weight.shape}, got {array.shape}")
+        for theirs, part in source.split(array).items():
+            tensors[theirs if theirs == HEAD else family.prefix + theirs] = part
+    dtypes = {narrowest_dtype(each).name for each in tensors.values() if each.ndim > 1}
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+    if any((each.astype(dtype) != each).any() for each in tensors.values() if each.ndim == 1):
+        dtype = "float32"
+    config = {name: value for name, value in config.items() if name != "torch_dtype"}
+    for name in "bos_token_id", "eos_token_id", "pad_token_id":
+        config.setdefault(name, text and text.config.get(name))
+
+    target = Path(folder).expanduser()
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target) as temporary:
+        draft = Path(temporary)
+        tensors = {name: each.astype(dtype, copy=False) for name, each in tensors.items()}
+        safetensors.numpy.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+        (draft / CONFIG).write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n", "utf-8")
+        (draft / WEIGHTS).chmod((draft / CONFIG).stat().st_mode)  # safetensors keeps it private
+        if text:
+            _copy_tokenizer(text, draft)
+        for path in [each.relative_to(draft) for each in draft.rglob("*") if each.is_file()]:
+            (target / path).parent.mkdir(exist_ok=True)
+            (draft / path).replace(target / path)
+
+
+def _copy_tokenizer(text: Checkpoint, folder: Path) -> None:
+    if text.tokenizer:
+        text.tokenizer.save(str(folder / TOKENIZER))
+    for path in text.text_files():
+        copy = folder / path.relative_to(text.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _config_of(model: Model, original: Checkpoint | None) -> tuple[dict[str, Any], Model]:
+    """A config that gives this very model when it is read back, and that model's description."""
+    wanted, nearest = _outline(model), None
+    spec = _present_spec(model)
+    candidates = [write_config(spec, model_type) for model_type in FAMILIES]
+    for config in [original.config, *candidates] if original else candidates:
+        try:
+            described = Model(read_config(config))
+        except ValueError:
+            continue
+        if not (differences := _differences(_outline(described), wanted)):
+            return config, described
+        nearest = min(nearest or differences, differences, key=len)
+    raise ValueError(
+        f"none of the checkpoint types {', '.join(FAMILIES)} can describe this model. "
+        f"The nearest differs in {', '.join((nearest or ['all'])[:3])}"
+    )
+
+
+def _present_spec(model: Model) -> ModelSpec:
+    """Layers may have been dropped or moved since the model was built."""
+    symbols = {kind: symbol for symbol, kind in BRANCHES.items()}
+    pattern = model.spec.hybrid_pattern and "".join(symbols[type(b)] for _, b in model.branches())
+    config = dataclasses.replace(model.config, num_layers=len(model.decoder.layers))
+    return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)
+
+
+def _outline(model: Model) -> dict[str, Any]:
+    """Every part's settings, and which weights there are."""
+    outline: dict[str, Any] = {name: True for name, *_ in model.named_weights()}
+    for path, part in model.named_sublayers():
+        outline |= {f"{path}.{k}": v for k, v in part.settings().items() if k not in _INCIDENTAL}
+    return outline
+
+
+def _differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    return [name for name in first | second if first.get(name) != second.get(name)]

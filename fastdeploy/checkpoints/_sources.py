@@ -1,0 +1,100 @@
+"""Where a checkpoint stores each of a model's weights."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._tensor_files import TensorFiles
+from ..network import Model, Weight, attention_head_dim, kv_heads
+from ._families import Family
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Source:
+    weight: Weight
+    shapes: dict[str, list[int]]  # of the stored tensors, which are joined along their first axis
+    is_transposed: bool
+
+    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
+        """This rank's share, as a state dict has it. Nothing else is read."""
+        weight, shapes = self.weight, list(self.shapes.values())
+        spans = [[range(sum(shape[0] for shape in shapes))], *([range(n)] for n in shapes[0][1:2])]
+        if weight.spans:
+            spans[weight.axis != self.is_transposed] = _merged(weight.spans)
+        blocks = [
+            _join(
+                [files.read(full_names[name], rows, *run) for run in itertools.product(*spans[1:])],
+                1,
+            )
+            for name, rows in self._stored_rows(spans[0])
+            if rows
+        ]
+        whole = _join(blocks, 0)
+        if whole.dtype == np.float64:
+            whole = whole.astype(np.float32)
+        return whole.T if self.is_transposed else whole.reshape(-1, *whole.shape[1:][-1:])
+
+    def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        """The whole weight, as the tensors that are stored."""
+        ends = list(itertools.accumulate(shape[0] for shape in self.shapes.values()))
+        parts = np.split(array.T if self.is_transposed else array, ends[:-1])
+        named = zip(self.shapes.items(), parts, strict=True)
+        return {name: np.ascontiguousarray(part).reshape(shape) for (name, shape), part in named}
+
+    def _stored_rows(self, spans: list[range]) -> Iterator[tuple[str, range]]:
+        for span in spans:
+            start = 0
+            for name, (count, *_) in self.shapes.items():
+                yield name, range(count)[max(span.start - start, 0) : max(span.stop - start, 0)]
+                start += count
+
+
+def _merged(spans: Any) -> list[range]:
+    is_one_run = all(a.stop == b.start for a, b in itertools.pairwise(spans))
+    return [range(spans[0].start, spans[-1].stop)] if is_one_run else list(spans)
+
+
+def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
+    if len(parts) == 1:
+        return parts[0]
+    is_mixed = len({part.dtype for part in parts}) > 1
+    return np.concatenate([part.astype(np.float32) for part in parts] if is_mixed else parts, axis)
+
+
+def sources_of(model: Model, family: Family) -> dict[str, Source]:
+    """By our names. The stored names lack the family's prefix."""
+    key_rows = kv_heads(model.config) * attention_head_dim(model.config)
+    return {
+        name: _source_of(name, weight, family, key_rows)
+        for name, _, _, weight in model.named_weights()
+    }
+
+
+def _source_of(name: str, weight: Weight, family: Family, key_rows: int) -> Source:
+    (module, _, leaf), shape = name.rpartition("."), list(weight.shape)
+    if module == "output_layer":
+        return Source(weight, {HEAD: shape}, False)
+    theirs = family.modules[re.sub(r"\.\d+\.", ".{}.", module)]
+    layer = re.findall(r"\.(\d+)\.", module)
+    modules = [theirs] if isinstance(theirs, str) else theirs
+    names = [f"{each.format(*layer)}.{leaf}" for each in modules]
+
+    is_transposed = weight.output_axis == 1 and not family.stores_in_by_out
+    if is_transposed:
+        shape.reverse()
+    if name.endswith("conv1d.weight"):
+        shape.insert(1, 1)
+    rows = [shape[0] // len(names)] * len(names)
+    if len(names) == 3:  # queries, keys and values
+        rows = [shape[0] - 2 * key_rows, key_rows, key_rows]
+    shapes = {name: [count, *shape[1:]] for name, count in zip(names, rows, strict=True)}
+    return Source(weight, shapes, is_transposed)

@@ -1,0 +1,26 @@
+"""What a model is: a description, its arrays, and one forward pass that calls only our ops.
+
+It knows no framework. Start reading at `_model.py`.
+"""
+
+from ._attention import SelfAttention
+from ._branch import Branch, ResidualNorm
+from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
+from ._decoder import Decoder, DecoderLayer, Embedding
+from ._matrices import MOST_OWN_ROWS, Linear, Table
+from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
+from ._mlp import MLP, mlp_width
+from ._model import BRANCHES, Model, ModelSpec, prepared
+from ._panels import narrowest_dtype
+from ._part import Part, Start, Weight
+from ._pattern import layer_pattern
+from ._rotary import SCALING_KEYS
+from ._step import Caches, Step
+
+__all__ = [
+    "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
+    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "Linear", "MambaMixer", "Model",
+    "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Start", "Step", "Table",
+    "TransformerConfig", "Weight", "attention_head_dim", "kv_heads", "layer_pattern",
+    "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
+]  # fmt: skip

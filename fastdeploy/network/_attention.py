@@ -1,0 +1,53 @@
+"""The causal self-attention branch."""
+
+from __future__ import annotations
+
+from .._binding import Tensor
+from .._binding.program import columns
+from ..ops.gpu import cached_attention
+from ..ops.gpu.for_layers import split_heads
+from ._branch import Branch, CacheShapes
+from ._config import TransformerConfig, attention_head_dim, kv_heads
+from ._matrices import Projection
+from ._step import Step
+
+
+class SelfAttention(Branch):
+    """`qkv_proj` has the columns of all query heads, then all key heads, then all value heads."""
+
+    key = "self_attention"
+
+    def __init__(self, config: TransformerConfig, layer_number: int) -> None:
+        super().__init__(config, layer_number)
+        heads, keys, size = config.num_attention_heads, kv_heads(config), attention_head_dim(config)
+        own = self.ranks.share_of
+        self.own_heads, self.head_dim = own(heads), size
+        self.heads, self.kv_heads = len(own(heads)), len(own(keys))
+        self.scale = size**-0.5 if config.softmax_scale is None else config.softmax_scale
+        bias = config.add_attention_bias
+        bias = config.add_bias_linear if bias is None else bias
+        spans = [
+            own(heads, size),
+            own(keys, size, heads * size),
+            own(keys, size, (heads + keys) * size),
+        ]
+        self.qkv_proj = self.first_projection((heads + 2 * keys) * size, spans, bias)
+        self.out_proj = self.last_projection(heads * size, bias)
+
+    @staticmethod
+    def can_split(config: TransformerConfig, size: int) -> bool:
+        keys = kv_heads(config)
+        return config.num_attention_heads % size == 0 and (keys % size == 0 or size % keys == 0)
+
+    def cache_shapes(self, slots: int, pages: int, length: int) -> CacheShapes:
+        return [([pages, self.kv_heads, length, self.head_dim], None)] * 2
+
+    def forward(self, x: Tensor, step: Step) -> Projection:
+        qkv, bias = self.qkv_proj(x)
+        q, k, v = split_heads(qkv, bias, *step.rotation, self.heads, self.kv_heads)
+        mixed = cached_attention(
+            q, k, v, *step.cache, *step.sequences, scale=self.scale, block_tables=step.block_tables
+        )
+        if step.attend_with_mask:  # the kernel takes no mask, so it has only filled the cache
+            mixed = step.attend_with_mask(self, q, step)
+        return self.out_proj(columns(mixed, 0, self.heads * self.head_dim))

@@ -1,0 +1,77 @@
+"""The residual branch that attention, the MLP and the mixer each are."""
+
+from __future__ import annotations
+
+from typing import ClassVar, TypeAlias
+
+from .._binding import Tensor
+from ..devices import Ranks
+from ..ops.gpu.for_layers import add_norm
+from ._config import TransformerConfig, ranks_of
+from ._matrices import Linear, Projection, Table
+from ._part import ONES, Part, Start, Weight
+
+# The shape of each tensor in a branch's cache, and its dtype if that is not the model's.
+CacheShapes: TypeAlias = list[tuple[list[int], str | None]]
+
+
+def table(config: TransformerConfig, rows: int, ranks: Ranks) -> Table:
+    start = Start("normal", 0.0, config.init_method_std)
+    return Table((rows, config.hidden_size), config.params_dtype, start, ranks)
+
+
+class ResidualNorm(Part):
+    """Adds the previous branch's update to the residual stream in place, and normalises the sum."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        shape, dtype = (config.hidden_size,), config.params_dtype
+        self.eps, self.is_layer_norm = config.layernorm_epsilon, config.normalization == "LayerNorm"
+        self.add_weight("weight", Weight(shape, dtype, ONES))
+        self.add_weight("bias", Weight(shape, dtype) if self.is_layer_norm else None)
+
+    def forward(self, residual: Tensor, update: Projection) -> Tensor:
+        return add_norm(residual, *update, self.weight, self.bias, self.eps, self.is_layer_norm)
+
+
+class Branch(Part):
+    """A pre-norm residual branch. `forward(x, step)` turns `input_norm`'s output into an update.
+
+    Over several ranks, each computes some columns of the first projection, and the last sums them.
+    """
+
+    # Its attribute in a decoder layer, and so a part of its keys in saved state dicts.
+    key: ClassVar[str]
+    # Attention can forget its last tokens by overwriting them. A recurrent state cannot.
+    can_rewind: ClassVar[bool] = True
+
+    def __init__(self, config: TransformerConfig, layer_number: int) -> None:
+        super().__init__()
+        self.config, self.layer_number, self.ranks = config, layer_number, ranks_of(config)
+        self.input_norm = ResidualNorm(config)
+
+    @staticmethod
+    def can_split(config: TransformerConfig, size: int) -> bool:
+        raise NotImplementedError
+
+    def cache_shapes(self, slots: int, pages: int, length: int) -> CacheShapes:
+        """Of what the branch remembers. A fresh sequence reads none of it."""
+        return []
+
+    def first_projection(
+        self, width: int, columns: list[range], has_bias: bool, start: Start | None = None
+    ) -> Linear:
+        config = self.config
+        start = start or Start("normal", 0.0, config.init_method_std)
+        shape, dtype = (config.hidden_size, width), config.params_dtype
+        return Linear(shape, dtype, start, self.ranks, has_bias=has_bias, columns=columns)
+
+    def last_projection(self, width: int, has_bias: bool, branches_per_layer: int = 2) -> Linear:
+        config = self.config
+        # The residual stream's variance must not grow with depth.
+        deviation = config.init_method_std / (branches_per_layer * config.num_layers) ** 0.5
+        shape, start = (width, config.hidden_size), Start("normal", 0.0, deviation)
+        return Linear(shape, config.params_dtype, start, self.ranks, has_bias=has_bias)

@@ -1,0 +1,124 @@
+"""The sizes and options that a model's layers share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from .._checks import check_choice, check_int, check_real
+from ..devices import Ranks, ranks_of_launch
+from ..ops.gpu.for_layers import ACTIVATIONS
+
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """Megatron's options, under its names. The defaults give GPT-2's layout, but with erf GELU.
+
+    A size left as None follows from the others, also after `dataclasses.replace`.
+
+    Attributes:
+        num_query_groups: Key and value heads. Default: one for each query head.
+        kv_channels: The size of an attention head. Default: `hidden_size / num_attention_heads`.
+        softmax_scale: Multiplies attention scores. Default: `kv_channels ** -0.5`.
+        ffn_hidden_size: The MLP's width. Default: `4 * hidden_size`.
+        activation_func: "gelu", "gelu_tanh", "silu", "relu" or "squared_relu".
+        gated_linear_unit: Multiply the activation by a second projection. With "silu": SwiGLU.
+        normalization: "LayerNorm" or "RMSNorm".
+        add_bias_linear: Biases in the MLP, and by default in attention.
+        add_attention_bias: Biases in attention's projections.
+        mamba_num_heads: Default: `2 * hidden_size / mamba_head_dim`.
+        mamba_num_groups: Groups of heads that share B, C and a norm.
+        mamba_dt_limit: The range to which the time step is clamped.
+        params_dtype: "float32", or on a GPU "float16" or "bfloat16".
+        fp32_residual_connection: Keep the residual stream in float32.
+        use_cpu_initialization: Build on the CPU, whatever Paddle's current device.
+        perform_initialization: If false, matrices start as zeros, for a checkpoint to fill.
+        tensor_model_parallel_size: Split the model over the ranks of a launch of this many.
+    """
+
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int = 1
+    _: KW_ONLY
+    num_query_groups: int | None = None
+    kv_channels: int | None = None
+    softmax_scale: float | None = None
+
+    ffn_hidden_size: int | None = None
+    activation_func: str = "gelu"
+    gated_linear_unit: bool = False
+
+    normalization: str = "LayerNorm"
+    layernorm_epsilon: float = 1e-5
+    add_bias_linear: bool = True
+    add_attention_bias: bool | None = None
+
+    mamba_num_heads: int | None = None
+    mamba_head_dim: int = 64
+    mamba_num_groups: int = 8
+    mamba_state_dim: int = 128
+    mamba_conv_width: int = 4
+    mamba_conv_bias: bool = True
+    mamba_proj_bias: bool = False
+    mamba_dt_limit: tuple[float, float] = (0.0, math.inf)
+
+    params_dtype: str = "float32"
+    fp32_residual_connection: bool = False
+    init_method_std: float = 0.02
+    use_cpu_initialization: bool = False
+    perform_initialization: bool = True
+    tensor_model_parallel_size: int = 1
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            check_int(name, getattr(self, name), 1)
+        for name in _OPTIONAL_SIZES:
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 1)
+        check_choice("activation_func", self.activation_func, ACTIVATIONS)
+        check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
+        check_choice("params_dtype", self.params_dtype, DTYPES)
+        check_real("layernorm_epsilon", self.layernorm_epsilon, 0, 1)
+        check_real("init_method_std", self.init_method_std, 0, math.inf)
+        dt_min, dt_max = self.mamba_dt_limit
+        check_real("mamba_dt_limit[0]", dt_min, 0, math.inf)
+        check_real("mamba_dt_limit[1]", dt_max, dt_min, math.inf)
+        quotient(
+            "num_attention_heads", self.num_attention_heads, "num_query_groups", kv_heads(self)
+        )
+        attention_head_dim(self)
+
+
+_SIZES = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "mamba_head_dim",
+    "mamba_num_groups",
+    "mamba_state_dim",
+    "mamba_conv_width",
+    "tensor_model_parallel_size",
+)
+_OPTIONAL_SIZES = ("num_query_groups", "kv_channels", "ffn_hidden_size", "mamba_num_heads")
+
+
+def quotient(whole_name: str, whole: int, part_name: str, part: int) -> int:
+    if whole % part:
+        raise ValueError(f"{whole_name} ({whole}) must be a multiple of {part_name} ({part})")
+    return whole // part
+
+
+def kv_heads(config: TransformerConfig) -> int:
+    return config.num_query_groups or config.num_attention_heads
+
+
+def attention_head_dim(config: TransformerConfig) -> int:
+    return config.kv_channels or quotient(
+        "hidden_size", config.hidden_size, "num_attention_heads", config.num_attention_heads
+    )
+
+
+def ranks_of(config: TransformerConfig) -> Ranks:
+    return ranks_of_launch(config.tensor_model_parallel_size)

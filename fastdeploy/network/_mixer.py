@@ -1,0 +1,137 @@
+"""The Mamba-2 branch."""
+
+from __future__ import annotations
+
+import math
+
+from .._binding import Tensor
+from .._binding.program import columns
+from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
+from ..ops.gpu.for_layers import add_bias, decay_rates
+from ._branch import Branch, CacheShapes
+from ._config import TransformerConfig, quotient
+from ._matrices import Projection
+from ._part import ONES, Part, Start, Weight
+from ._step import Step
+
+
+class CausalConv(Part):
+    """Depthwise, then SiLU. The weight is [channels, width], with the newest input's tap last."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, config: TransformerConfig, channels: int, spans: list[range]) -> None:
+        super().__init__()
+        width, dtype = config.mamba_conv_width, config.params_dtype
+        self.add_weight("weight", Weight((channels, width), dtype, _by_fan_in(width), spans))
+        bias = Weight((channels,), dtype, spans=spans)
+        self.add_weight("bias", bias if config.mamba_conv_bias else None)
+
+    def forward(self, x: Tensor, state: Tensor, step: Step) -> Tensor:
+        return causal_conv1d(x, self.weight, self.bias, state, *step.sequences)
+
+
+class GatedNorm(Part):
+    weight: Tensor
+
+    def __init__(self, config: TransformerConfig, width: int, spans: list[range]) -> None:
+        super().__init__()
+        self.add_weight("weight", Weight((width,), config.params_dtype, ONES, spans))
+        self.group_size, self.eps = width // config.mamba_num_groups, config.layernorm_epsilon
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return gated_rms_norm(x, gate, self.weight, group_size=self.group_size, eps=self.eps)
+
+
+class MambaMixer(Branch):
+    """`in_proj` has the columns of z, x, B, C and dt, in that order."""
+
+    key, can_rewind = "mixer", False
+    dt_bias: Tensor
+    A_log: Tensor
+    D: Tensor
+
+    def __init__(self, config: TransformerConfig, layer_number: int) -> None:
+        super().__init__(config, layer_number)
+        heads, groups, bias = mamba_heads(config), config.mamba_num_groups, config.mamba_proj_bias
+        quotient("mamba_num_heads", heads, "mamba_num_groups", groups)
+        self.head_dim, self.state_dim = config.mamba_head_dim, config.mamba_state_dim
+        self.dt_min, self.dt_max = config.mamba_dt_limit
+        own = self.ranks.share_of
+        self.heads, self.groups = len(own(heads)), len(own(groups))
+        self.inner = self.heads * self.head_dim
+        self.channels = self.inner + 2 * self.groups * self.state_dim
+
+        inner, states = heads * self.head_dim, groups * self.state_dim
+        channels = inner + 2 * states
+
+        def own_channels(start: int) -> list[range]:
+            x, b, c = start, start + inner, start + inner + states
+            return [own(inner, start=x), own(states, start=b), own(states, start=c)]
+
+        spans = [own(inner), *own_channels(inner), own(heads, start=inner + channels)]
+        by_fan_in = _by_fan_in(config.hidden_size)
+        self.in_proj = self.first_projection(inner + channels + heads, spans, bias, by_fan_in)
+        self.conv1d = CausalConv(config, channels, own_channels(0))
+        self.norm = GatedNorm(config, inner, [own(inner)])
+        self.out_proj = self.last_projection(inner, bias, branches_per_layer=1)
+        for name, start in _FIRST_RATES.items():
+            self.add_weight(name, Weight((heads,), "float32", start, [own(heads)]))
+
+    @staticmethod
+    def can_split(config: TransformerConfig, size: int) -> bool:
+        return config.mamba_num_groups % size == 0
+
+    def cache_shapes(self, slots: int, pages: int, length: int) -> CacheShapes:
+        return [
+            ([slots, self.channels, self.config.mamba_conv_width - 1], None),
+            ([slots, self.heads, self.head_dim, self.state_dim], "float32"),
+        ]
+
+    def forward(self, x: Tensor, step: Step) -> Projection:
+        inner, states = self.inner, (self.groups, self.state_dim)
+        conv_state, scan_state = step.cache
+        projected, bias = self.in_proj(x)
+        if bias is not None:
+            projected = add_bias(projected, bias)
+        xbc = self.conv1d(columns(projected, inner, self.channels), conv_state, step)
+        y = selective_scan(
+            columns(xbc, 0, self.heads, self.head_dim),
+            columns(projected, inner + self.channels, self.heads),
+            decay_rates(self.A_log),
+            columns(xbc, inner, *states),
+            columns(xbc, inner + math.prod(states), *states),
+            self.D,
+            self.dt_bias,
+            scan_state,
+            *step.sequences,
+            dt_min=self.dt_min,
+            dt_max=self.dt_max,
+        )
+        return self.out_proj(self.norm(columns(y, 0, inner), columns(projected, 0, inner)))
+
+
+def mamba_heads(config: TransformerConfig) -> int:
+    return config.mamba_num_heads or quotient(
+        "2 * hidden_size", 2 * config.hidden_size, "mamba_head_dim", config.mamba_head_dim
+    )
+
+
+def _by_fan_in(fan_in: int) -> Start:
+    return Start("uniform", -(fan_in**-0.5), fan_in**-0.5)
+
+
+def _log(x: Tensor) -> Tensor:
+    return x.log()
+
+
+def _before_softplus(log_dt: Tensor) -> Tensor:
+    return log_dt.exp().expm1().log()
+
+
+_FIRST_RATES = {
+    "dt_bias": Start("uniform", math.log(0.001), math.log(0.1), _before_softplus),
+    "A_log": Start("uniform", 1.0, 16.0, _log),
+    "D": ONES,
+}

@@ -1,0 +1,43 @@
+"""A matrix in the layout that the CPU's product reads fastest: see csrc/ops/linear/linear.h."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..devices import mapped
+
+WIDTH = 32
+
+
+def narrowest_dtype(values: NDArray[Any]) -> np.dtype[Any]:
+    """One of 16 bits if that changes no value, and else float32."""
+    if values.itemsize == 2:
+        return values.dtype
+    with np.errstate(over="ignore"):
+        for dtype in ml_dtypes.bfloat16, np.float16:
+            # The first row nearly always settles it.
+            if all(np.array_equal(x.astype(dtype), x) for x in (values[:1], values)):
+                return np.dtype(dtype)
+    return np.dtype(np.float32)
+
+
+def to_panels(by_output: NDArray[Any]) -> NDArray[Any]:
+    (outputs, inputs), dtype = by_output.shape, narrowest_dtype(by_output)
+    panels = mapped([math.ceil(outputs / WIDTH), inputs, WIDTH], dtype, huge_pages=True)
+    # NumPy moves integers faster than it does ml_dtypes' floats.
+    bits = f"u{dtype.itemsize}"
+    source, target = by_output.astype(dtype, copy=False).view(bits), panels.view(bits)
+    whole, rest = divmod(outputs, WIDTH)
+    target[:whole] = source[: whole * WIDTH].reshape(whole, WIDTH, inputs).transpose(0, 2, 1)
+    target[whole:, :, :rest] = source[whole * WIDTH :].T
+    return panels
+
+
+def from_panels(panels: NDArray[Any], outputs: int) -> NDArray[Any]:
+    rows = panels.view(f"u{panels.itemsize}").transpose(0, 2, 1).reshape(-1, panels.shape[1])
+    return rows[:outputs].view(panels.dtype)

@@ -1,0 +1,37 @@
+"""What the layers need to know about the packed tokens of one forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from .._binding import Tensor
+from ..devices import Device
+
+# By layer, counted from 1: attention's keys and values, or a mixer's convolution and scan states.
+# The first dimension of each is the slot, or for paged keys and values the block.
+Caches: TypeAlias = dict[int, tuple[Tensor, ...]]
+
+
+@dataclass
+class Step:
+    """T tokens of B sequences, end to end. Prefill and decode differ only in these lengths."""
+
+    device: Device
+    caches: Caches
+    positions: Tensor  # [T]
+    cu_seqlens: Tensor  # int32 [B + 1], where each sequence starts
+    slots: Tensor  # int32 [B], each sequence's place in the caches; a negative one is padding
+    past_lens: Tensor  # int32 [B], the tokens that its slot holds; 0 starts it afresh
+    block_tables: Tensor | None = None  # int32 [slots, N], if keys and values are paged
+    # Attends in place of the kernel, from (the attention part, its queries, this step).
+    attend_with_mask: Callable[..., Tensor] | None = None
+
+    # The decoder fills these in: the rotary angles' cosines and sines, and the layer's own cache.
+    rotation: tuple[Tensor | None, ...] = None, None
+    cache: tuple[Tensor, ...] = ()
+
+    @property
+    def sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.cu_seqlens, self.slots, self.past_lens
