@@ -33,10 +33,10 @@ class TensorFiles:
 
     def read(self, name: str, *spans: range) -> NDArray[Any]:
         """A run of each of the first axes, in the stored dtype."""
-        self.shape_of(name)
+        is_whole = all(len(s) == n for s, n in zip(spans, self.shape_of(name), strict=False))
         # A file is mapped while it is open, and the pages read would stay resident with it.
         with _open(self._paths[name]) as file:
-            if not spans:
+            if is_whole:
                 return file.get_tensor(name)
             # safetensors refuses an empty slice, so that is cut from the first element.
             wanted = tuple(slice(span.start, span.stop) if span else slice(1) for span in spans)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ._scheduler import Chunk
-from ._staging import Fields
+from ._staging import Field, Fields
 
 
 def rounded(count: int) -> int:
@@ -18,12 +15,13 @@ def rounded(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def table(rows: Sequence[Sequence[float]], dtype: str, height: int, width: int = 0) -> NDArray[Any]:
-    """Rows of any lengths. The padding is -1, which is no token."""
-    padded = np.full((height, max(rounded(max(map(len, rows))), width)), -1, dtype)
-    for number, row in enumerate(rows):
-        padded[number, : len(row)] = row
-    return padded
+def table(rows: Sequence[Iterable[float]], code: str, height: int, width: int = 0) -> Field:
+    """Rows of any lengths. The padding has every bit set, and as an id is -1, which is no token."""
+    packed = [array(code, row) for row in rows]
+    width = max(rounded(max(map(len, packed))), width)
+    size = width * packed[0].itemsize
+    data = b"".join([row.tobytes().ljust(size, b"\xff") for row in packed])
+    return code, (height, width), data.ljust(height * size, b"\xff")
 
 
 def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None) -> Fields:
@@ -66,6 +64,7 @@ def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None
             "row_owners": owners + [-1] * (size(num_rows) - num_rows),
             "first_rows": [0, *accumulate(counts)],
         }
-    fields = {name: np.array(values, np.int32) for name, values in lists.items()}
+    fields: Fields = {name: ("i", (len(each),), array("i", each)) for name, each in lists.items()}
     by_slot = [blocks.get(slot, ()) for slot in range(max(blocks) + 1)]
-    return fields | {"block_tables": table(by_slot, "int32", size(len(by_slot)), table_width or 0)}
+    fields["block_tables"] = table(by_slot, "i", size(len(by_slot)), table_width or 0)
+    return fields

@@ -36,7 +36,7 @@ class Request:
     max_tokens: int  # cut to what there is room for
     reader: PromptReader
     grammar: Grammar | None
-    bad_sequences: list[list[int]]
+    bad_sequences: NDArray[np.int64] | None
     news: deque[StreamOutput]  # where its results go
     owner: Hashable  # requests of one owner wait their turn together
 
@@ -67,7 +67,7 @@ class Request:
     @cached_property
     def needs_bias(self) -> bool:
         params = self.params
-        bans = params.min_tokens or params.no_repeat_ngram_size or self.bad_sequences
+        bans = params.min_tokens or params.no_repeat_ngram_size or self.bad_sequences is not None
         return bool(params.logit_bias or bans)
 
     @cached_property

@@ -109,7 +109,7 @@ class Runner:
         fields = pack(chunks, counts, self._table_width if uses_graph else None)
         if draws:
             height = rounded(len(draws)) if uses_graph else len(draws)
-            fields |= options_of(draws, height, self.model.vocab_size)
+            fields = options_of(draws, height, self.model.vocab_size) | fields
         inputs = self._staging.send(fields)
         if uses_graph:
             tensors = self._replay(inputs)
@@ -117,7 +117,7 @@ class Runner:
             tensors = self._device.runtime.run(self._program(inputs), (*inputs.values(),))
         else:
             tensors = self._forward(**inputs)
-        return tensors, self._staging.fetch(tensors[2] if draws else None)[: len(draws)]
+        return tensors, self._staging.fetch(tensors[2] if draws else None, len(draws))
 
     def _program(self, inputs: dict[str, Tensor]) -> Any:
         if (names := (*inputs,)) not in self._programs:

@@ -47,29 +47,30 @@ def options_of(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> Field
 
     Each is a tensor, and none a number that a graph would keep.
     """
-    reals, integers, has_history, has_bias, has_mask = [], [], False, False, False
-    for draw in draws:
+    reals, integers = array("f"), array("q")
+    has_history = has_bias = has_mask = False
+    for draw in [*draws, *draws[:1] * (height - len(draws))]:  # type: ignore[operator]
         sequence, request = draw.sequence, draw.sequence.request
         lengths = sequence.prompt_len, draw.num_new
-        reals.append(request.per_row[float])
+        reals.extend(request.per_row[float])
         # A draw takes the position of the token before it.
-        integers.append((sequence.seed, sum(lengths) - 1, *request.per_row[int], *lengths))
+        integers.extend((sequence.seed, sum(lengths) - 1, *request.per_row[int], *lengths))
         has_history |= request.needs_history
         has_bias |= request.needs_bias
         has_mask |= request.needs_mask
-    padding = height - len(draws)
-    fields = {
-        "reals": np.array(reals + reals[:1] * padding, np.float32),
-        "integers": np.array(integers + integers[:1] * padding, np.int64),
-    }
+    fields: Fields = {"integers": ("q", (height, len(integers) // height), integers)}
     if has_history:
-        fields["token_ids"] = table([draw.history() for draw in draws], "int32", height)
+        fields["token_ids"] = table([draw.history() for draw in draws], "q", height)
+    fields["reals"] = "f", (height, len(_REALS)), reals
     if has_bias:
-        biases = [d.sequence.params.logit_bias | dict.fromkeys(_bans(d), -math.inf) for d in draws]  # type: ignore[operator]
-        fields["bias_ids"] = table([list(bias) for bias in biases], "int32", height)
-        fields["bias_values"] = table([list(bias.values()) for bias in biases], "float32", height)
+        biases = [
+            {**d.sequence.params.logit_bias, **dict.fromkeys(_bans(d), -math.inf)} for d in draws
+        ]
+        fields["bias_ids"] = table(biases, "i", height)
+        fields["bias_values"] = table([bias.values() for bias in biases], "f", height)
     if has_mask:
-        fields["bitmask"] = _mask(draws, height, vocab_size)
+        mask = _mask(draws, height, vocab_size)
+        fields["bitmask"] = "i", mask.shape, mask
     return fields
 
 
@@ -104,13 +105,13 @@ def score_tokens(
 def _bans(draw: Draw) -> list[int]:
     request, params = draw.sequence.request, draw.sequence.params
     banned = sorted(request.stop_ids) if draw.num_new < params.min_tokens else []
-    if (bad := request.bad_sequences) or params.no_repeat_ngram_size:
+    if request.bad_sequences is not None or params.no_repeat_ngram_size:
         history = np.array(draw.history())
         ids = banned_next_ids(
             history[None],
             len(history),
             no_repeat_ngram_size=min(params.no_repeat_ngram_size, len(history) + 1),
-            bad_sequences=table(bad, "int64", len(bad)) if bad else None,
+            bad_sequences=request.bad_sequences,
         )
         banned += ids[ids >= 0].tolist()
     return banned

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._checks import check_int
 from ._grammar import Grammars
@@ -86,11 +90,12 @@ class PromptReader:
         self.bad_sequences(params, name)
         self.grammars.of(params, name)
 
-    def bad_sequences(self, params: SamplingParams, name: str) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line."""
+    def bad_sequences(self, params: SamplingParams, name: str) -> NDArray[np.int64] | None:
+        """Rows that -1 pads. A word has other tokens after a space than at a line's start."""
         forms = [form for word in params.bad_words for form in (word, f" {word.lstrip()}")]
         encoded = (self._tokenize(form, f"a bad word of {name}", False) for form in forms)
-        return [ids for ids in encoded if ids]
+        columns = list(itertools.zip_longest(*filter(None, encoded), fillvalue=-1))
+        return np.array(columns, np.int64).T if columns else None
 
     def special_stops(self, params: SamplingParams) -> dict[int, str]:
         """The special tokens that a stop string holds."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from .._binding import Tensor
+from .._binding import Tensor, dlpack
 from .._checks import check_choice, check_int
 from ..devices import Device, dtype_of
 from ._attention import SelfAttention
@@ -24,6 +25,7 @@ from ._part import Part, Weight
 from ._rotary import Rotary
 from ._step import Caches, Step
 
+_MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
 # By their symbols in a hybrid's pattern.
 BRANCHES: Mapping[str, type[Branch]] = {"M": MambaMixer, "*": SelfAttention, "-": MLP}
 
@@ -136,11 +138,19 @@ class Model(Part):
     def load(self, device: Device, read: Callable[[str], NDArray[Any]]) -> None:
         """`read(name)` gives this rank's share of a weight, in any float dtype."""
         self.device = device
-        # The largest first, since its temporary copies then come on top of the least.
-        for name, part, leaf, weight in sorted(
-            self.named_weights(), key=lambda each: -math.prod(each[3].shape)
-        ):
+
+        def load_one(name: str, part: Part, leaf: str, weight: Weight) -> None:
             setattr(part, leaf, prepared(read(name), device, weight.dtype, weight.output_axis))
+
+        # The largest first, since their temporary copies then come on top of the least.
+        weights = sorted(self.named_weights(), key=lambda each: -math.prod(each[3].shape))
+        # A GPU's tensors belong to the stream of the thread that makes them.
+        if device.is_gpu or (count := min(dlpack.num_threads(), _MOST_LOADING_THREADS)) == 1:
+            for each in weights:
+                load_one(*each)
+            return
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(load_one, *zip(*weights, strict=True)))
 
     def arrays(self) -> dict[str, Callable[[], NDArray[Any]]]:
         """By name, a function that reads each weight back."""

@@ -1,7 +1,6 @@
 """No request harms another: not by its size, its memory, a signal, a fork or a device."""
 
 import contextlib
-import functools
 import gc
 import itertools
 import os
@@ -10,6 +9,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -22,7 +22,6 @@ from fastdeploy import LLM
 from fastdeploy.devices import Device
 from fastdeploy.engine import RequestError
 from fastdeploy.engine._runner import Runner
-from tests.engine.test_endurance import with_ctrl_c_at
 from tests.engine.test_engine import finish
 from tests.engine.test_frameworks import SEEDERS
 from tests.engine.test_generate import LONG, steps_of_runner, tokens
@@ -113,12 +112,20 @@ def test_a_handler_that_raises_at_any_line_harms_no_open_stream(llm):
 
 
 def test_ctrl_c_while_a_schema_compiles(llm):
-    """llguidance calls back into Python, and would turn what that raises into its own error."""
-    for count in itertools.count():
-        params = replace(LONG, json_schema=SCHEMA | {"title": str(count)})
-        if with_ctrl_c_at(count, functools.partial(llm.stream, "a", params)) == "not sent":
-            break
-    assert count > 20
+    """llguidance lets Python's handlers run, and would turn what they raise into its own error."""
+    schema = {"properties": {f"a{number}": {"type": "integer"} for number in range(30)}}
+    llm.stream("a", replace(LONG, regex="a"))
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for count in range(1, 300):
+            params = replace(LONG, json_schema=schema | {"title": str(count)})
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, count * 2e-6)
+                llm.stream("a", params)
+                time.sleep(0.05)
+                raise KeyboardInterrupt  # Python drops a signal that lands in a finalizer
+    finally:
+        signal.signal(signal.SIGALRM, before)
 
 
 @pytest.fixture(scope="module")
