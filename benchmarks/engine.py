@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import functools
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,6 +22,7 @@ from benchmarks.harness import Row, seconds, table_of_rows
 from benchmarks.models import SMALL, TEXT
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding import dlpack
+from fastdeploy.devices import find_device
 
 DRAWN = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, seed=0, ignore_eos=True)
 GREEDY = replace(DRAWN, temperature=0)
@@ -104,18 +109,59 @@ def schema(llm: LLM) -> Iterator[Pair]:
     yield Pair(title, lambda: mean_step(json_schema=SCHEMA), "Without", mean_step, "1.1")
 
 
+def python_time(step: Callable[[], object]) -> float:
+    """A step's seconds outside its recorded program, whose weights empty the processor's cache."""
+    runtime, inside = type(find_device("paddle")).runtime, []
+
+    def run(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        results = runtime.run(*arguments)
+        inside.append(time.perf_counter() - start)
+        return results
+
+    timed = SimpleNamespace(run=run, copy=runtime.copy, record=runtime.record)
+    with mock.patch.object(type(find_device("paddle")), "runtime", timed):
+        return seconds(step) - sum(inside)
+
+
+def python(llm: LLM) -> Iterator[Pair]:
+    def step_time(batch: int, timer: Callable[[Callable[[], object]], float]) -> float:
+        engine = llm.engine()
+        for _ in range(batch):
+            engine.add_request(new_ids(16), replace(DRAWN, max_tokens=64))
+        return median([timer(engine.step) for _ in range(48)][2:])
+
+    for batch in 1, 8:
+        own, whole = (functools.partial(step_time, batch, each) for each in (python_time, seconds))
+        yield Pair(f"A step of {batch} outside the model", own, "The whole step", whole, "0.4 ms")
+
+
+def start(_: LLM) -> Iterator[Pair]:
+    def first_token(framework: str) -> float:
+        command = [sys.executable, "-m", "fastdeploy", "chat", SMALL, "Hi", "--temperature=0"]
+        with subprocess.Popen(
+            [*command, f"--framework={framework}"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        ) as process:
+            taken = seconds(lambda: process.stdout and process.stdout.read(1))
+            process.communicate()
+        if process.returncode:
+            raise AssertionError(f"the command failed with {framework}")
+        return taken
+
+    ours, paddles = (functools.partial(first_token, name) for name in ("numpy", "paddle"))
+    title = "From the start of `chat` to its first token, on all threads"
+    yield Pair(title, ours, "With Paddle", paddles, "1,500 ms")
+
+
 def queue(llm: LLM) -> Iterator[Pair]:
     def own_time(waiting: int) -> float:
         engine = llm.engine()
         for _ in range(llm.max_num_seqs + waiting):
             engine.add_request(new_ids(16), replace(DRAWN, max_tokens=64))
         engine.step()
-        # The model gives one result again and again, so that only the engine's time is left.
-        hidden = paddle.randn([llm.max_num_seqs, llm.model.config.hidden_size])
-        logits = llm.model.logits(hidden)
-        kind = type(llm.model)
-        with mock.patch.multiple(kind, hidden_states=lambda *_: hidden, logits=lambda *_: logits):
-            return median(seconds(engine.step) for _ in range(48))
+        return median(python_time(engine.step) for _ in range(48))
 
     title = "A step of 8 outside the model, with 1,000 waiting"
     yield Pair(title, lambda: own_time(1000), "With 10", lambda: own_time(10), "1")
@@ -155,7 +201,17 @@ def draft_model(_: LLM) -> Iterator[Pair]:
 
 SECTIONS = {
     section.__name__: section
-    for section in [second_turn, threads, completions, schema, queue, repeats, draft_model]
+    for section in [
+        second_turn,
+        threads,
+        completions,
+        schema,
+        python,
+        start,
+        queue,
+        repeats,
+        draft_model,
+    ]
 }
 
 

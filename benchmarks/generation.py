@@ -11,23 +11,20 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-import paddle
 import torch
 import transformers
 
 from benchmarks import llama_cpp
 from benchmarks.harness import OURS, Row, seconds, table_of_rows
 from benchmarks.models import MODELS, TEXT, folder_of
-from fastdeploy import LLM, SamplingParams
+from benchmarks.steps import Steps, our_steps, transformers_steps
+from fastdeploy import LLM
 from fastdeploy._binding import dlpack
 
 FLOOR, LLAMA = "one read of the weights", "llama.cpp"
-
-# Gives nothing once it is set up, then the first token after each prompt, and so on.
-Steps: TypeAlias = Callable[[list[list[int]]], Iterator[list[int]]]
 
 
 class Case(NamedTuple):
@@ -45,25 +42,6 @@ CASES = {
     "512": Case(1, 512, 3, prefill_goal=1.1),
     "4096": Case(1, 4096, 1, prefill_goal=1.1, decode_goal=0.95),
 }
-
-
-def our_steps(llm: LLM, prompts: list[list[int]], temperature: float = 0.8) -> Iterator[list[int]]:
-    """Unlike the peers', these include a real draw and the text."""
-    options = dict(top_k=50, top_p=0.9, seed=0, max_tokens=256, ignore_eos=True)
-    news = llm.stream(prompts, SamplingParams(temperature=temperature, **options))  # type: ignore[arg-type]
-    yield []
-    while True:
-        yield [next(news).token_ids[0] for _ in prompts]
-
-
-def transformers_steps(model: Any, prompts: list[list[int]]) -> Iterator[list[int]]:
-    """Its cheapest loop: a cached forward pass and an argmax, with none of generate's extras."""
-    ids, cache = torch.tensor(prompts), None
-    yield []
-    while True:
-        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.cache
-        yield ids.ravel().tolist()
 
 
 def check_tokens(llm: LLM, peers: dict[str, Steps], prompt: list[int]) -> None:
@@ -142,7 +120,6 @@ def main() -> None:
         help="for the table and the peers' files",
     )
     args = parser.parse_args()
-    paddle.set_device("cpu")
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(args.threads)
@@ -150,7 +127,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
 
     folder = folder_of(args.model, args.out)
-    llm, peers = LLM(folder, max_num_seqs=16), load_peers(folder, args)
+    llm, peers = LLM(folder, device="cpu", max_num_seqs=16), load_peers(folder, args)
     if llm.tokenizer:  # a random model's tokens are near ties
         check_tokens(llm, peers, llm.tokenizer.encode(TEXT).ids)
     weights = torch.from_numpy(

@@ -23,7 +23,7 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for the report")
     parser.add_argument("--rehearse", action="store_true", help="run small cases on the CPU")
     parser.add_argument("--resume", action="store_true", help="keep the times that --out has")
-    parser.add_argument("--headline", action="store_true", help="only the cases that matter most")
+    parser.add_argument("--headline", action="store_true", help="only the kernels that matter most")
     args = parser.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU")

@@ -106,15 +106,11 @@ def _are_equal(tensors: TensorFiles, first: str, second: str) -> bool:
     if len(shape) != 2 or shape != tensors.shapes[second]:
         return False
     rows, step = range(shape[0]), max(_COMPARED_AT_A_TIME // max(shape[1], 1), 1)
-    return all(
-        np.array_equal(
-            *(
-                tensors.read(name, rows[at : at + step]).astype(np.float32)
-                for name in (first, second)
-            )
-        )
-        for at in rows[::step]
-    )
+
+    def read(name: str, at: int) -> NDArray[np.float32]:
+        return tensors.read(name, rows[at : at + step]).astype(np.float32)
+
+    return all(np.array_equal(read(first, at), read(second, at)) for at in rows[::step])
 
 
 def _check_inventory(

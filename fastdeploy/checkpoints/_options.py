@@ -146,7 +146,7 @@ class HybridPattern:
             for block in blocks:
                 check_choice("layers_block_type", block, self._SYMBOLS)
             pattern = "".join(self._SYMBOLS[block] for block in blocks)
-        elif not (pattern := config.get("hybrid_override_pattern")):
+        elif not (pattern := config.get("hybrid_override_pattern", "")):
             raise ValueError("layers_block_type is missing, and so is hybrid_override_pattern")
         if "E" in pattern:
             raise ValueError("mixture-of-experts layers (moe, E) are not supported")

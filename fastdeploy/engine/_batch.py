@@ -32,7 +32,7 @@ def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None
         table_width: For a graph, the least width of the block tables. Every size is then rounded.
     """
     size = rounded if table_width else int
-    ids, positions, lengths, past_lens, blocks = [], [], [], [], {}
+    ids, positions, lengths, past_lens, blocks = [], list[int](), [], [], {}
     for chunk in chunks:
         own, lease = chunk.ids(), chunk.sequence.lease
         ids += own

@@ -33,6 +33,10 @@ class Loop:
     """Only `advance` changes a request or the cache, in one thread at a time. `add` and `abort`
     leave orders for it, so they are safe anywhere, even in a finalizer during a step."""
 
+    scheduler: Scheduler
+    _runners: list[Runner]  # the model's, and then the draft model's
+    _was_cut_short: bool
+
     def __init__(
         self, weights: Weights, draft_model: Model | None, reader: PromptReader, limits: Limits
     ) -> None:
@@ -123,7 +127,7 @@ class Loop:
 
     def _start_afresh(self) -> None:
         """A step that was cut short may have left anything half written, so all is read again."""
-        self._runners: list[Runner] = []
+        self._runners = []
         self.scheduler = Scheduler(self.limits, self.cache, self.model.can_rewind)
         self.scheduler.note_new_weights(self.model.is_fixed)
         for request in self._requests.values():

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +57,7 @@ class Request:
         return frozenset([*self.params.stop_token_ids, *end_ids, *forced])
 
     @cached_property
-    def per_row(self) -> dict[type, tuple[float, ...]]:
+    def per_row(self) -> dict[type, tuple[Any, ...]]:
         """The values of the options that go straight to `sample`."""
         return {kind: tuple(getattr(self.params, n) for n in PER_ROW[kind]) for kind in PER_ROW}
 

@@ -35,7 +35,7 @@ _MOST_GRAPHS = 32
 def _forward(model: Model, caches: Caches, ids: Tensor, **given: Tensor) -> tuple[Tensor, ...]:
     """The hidden states, and if any token is drawn, the logits and the tokens."""
     names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
-    step = Step(model.device, caches, *map(given.pop, names))  # type: ignore[arg-type]
+    step = Step(model.device, caches, *map(given.pop, names))
     rows = hidden = model.hidden_states(ids, step)
     if not given:
         return (hidden,)

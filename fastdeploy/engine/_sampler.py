@@ -49,7 +49,7 @@ def options_of(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> Field
     """
     reals, integers = array("f"), array("q")
     has_history = has_bias = has_mask = False
-    for draw in [*draws, *draws[:1] * (height - len(draws))]:  # type: ignore[operator]
+    for draw in [*draws, *[draws[0]] * (height - len(draws))]:
         sequence, request = draw.sequence, draw.sequence.request
         lengths = sequence.prompt_len, draw.num_new
         reals.extend(request.per_row[float])

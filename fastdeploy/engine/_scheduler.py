@@ -67,7 +67,8 @@ class Scheduler:
         self._waiting.setdefault(sequence.request.owner, OrderedDict())[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in (queue := self._waiting.get(owner := sequence.request.owner, {})):
+        queue = self._waiting.get(owner := sequence.request.owner)
+        if queue and sequence in queue:
             del queue[sequence]
             if not queue:
                 del self._waiting[owner]

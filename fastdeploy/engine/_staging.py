@@ -50,7 +50,7 @@ class Staging:
         self._layouts: dict[Any, dict[str, Tensor]] = {}
         self._words = words = device.empty([count], "int64")
         self._host = device.runtime.pinned(words, count) if device.is_gpu else np.empty(count, "i8")
-        self._bytes = memoryview(self._host).cast("B")
+        self._bytes = self._host.data.cast("B")
 
     def _lay_out(self, layout: Any, fields: Fields) -> dict[str, Tensor]:
         if len(self._layouts) == _MOST_LAYOUTS:

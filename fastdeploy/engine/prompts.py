@@ -43,7 +43,8 @@ class PromptReader:
 
     def __init__(self, model: Model | ModelSpec, checkpoint: Checkpoint | None) -> None:
         self.max_model_len, self.vocab_size = model.max_sequence_length, model.vocab_size
-        self.checkpoint, self.tokenizer = checkpoint, checkpoint and checkpoint.tokenizer
+        self.checkpoint = checkpoint
+        self.tokenizer: Any = checkpoint and checkpoint.tokenizer
         ends = checkpoint.eos_token_ids() if checkpoint else ()
         self.eos_token_ids = tuple(token for token in ends if token < self.vocab_size)
         self._chat_template = checkpoint.chat_template() if checkpoint else None

@@ -29,10 +29,11 @@ Model = TypeVar("Model", bound="LanguageModel")
 
 class LanguageModel(Layer, network.Model):
     part, is_fixed = network.Model, False
+    decoder: Any
 
     def __init__(self, description: network.Model, values: Values | None = None) -> None:
         """Without `values`, the weights are drawn."""
-        super().__init__()
+        paddle.nn.Layer.__init__(self)
         self.take_over(description, values or functools.partial(first_values, description.config))
         spec = description.spec
         self.pre_process, self.post_process = spec.pre_process, spec.post_process

@@ -32,8 +32,8 @@ class Layer(nn.Layer):
         if cls.__module__ == __name__ and issubclass(part := cls.__bases__[-1], Part):
             cls.part, LAYERS[part] = part, cls
 
-    def forward(self, *arguments: Any) -> Any:
-        return self.part.forward(self, *arguments)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.part.forward(self, *args, **kwargs)
 
     def take_over(self, part: Part, values: Values, path: str = "") -> None:
         """Copies the part's attributes, with layers for parts and parameters for weights."""

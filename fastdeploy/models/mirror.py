@@ -159,7 +159,7 @@ def _state_of(model: LanguageModel) -> list[Any]:
             },
         )
         for path, layer in _walk(model)
-        if isinstance(layer, Part)
+        if not isinstance(layer, nn.LayerList)
     ]
 
 

@@ -45,8 +45,9 @@ class SelfAttention(Branch):
     def forward(self, x: Tensor, step: Step) -> Projection:
         qkv, bias = self.qkv_proj(x)
         q, k, v = split_heads(qkv, bias, *step.rotation, self.heads, self.kv_heads)
+        keys, values = step.cache
         mixed = cached_attention(
-            q, k, v, *step.cache, *step.sequences, scale=self.scale, block_tables=step.block_tables
+            q, k, v, keys, values, *step.sequences, scale=self.scale, block_tables=step.block_tables
         )
         if step.attend_with_mask:  # the kernel takes no mask, so it has only filled the cache
             mixed = step.attend_with_mask(self, q, step)

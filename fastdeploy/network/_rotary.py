@@ -36,11 +36,12 @@ class Rotary:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rotary) and np.array_equal(self._frequencies, other._frequencies)
 
-    def __call__(self, positions: Tensor, device: Device) -> tuple[Tensor, ...]:
+    def __call__(self, positions: Tensor, device: Device) -> tuple[Tensor, Tensor]:
         """Cosines and sines, float32 [T, head_dim / 2]."""
         if device not in self._by_device:
             self._by_device[device] = device.upload(self._frequencies)
-        return tuple(rotary_angles(positions, self._by_device[device]))
+        cos, sin = rotary_angles(positions, self._by_device[device])
+        return cos, sin
 
 
 def _scaled(

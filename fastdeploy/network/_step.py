@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._binding import Tensor
 from ..devices import Device
@@ -29,8 +29,8 @@ class Step:
     attend_with_mask: Callable[..., Tensor] | None = None
 
     # The decoder fills these in: the rotary angles' cosines and sines, and the layer's own cache.
-    rotation: tuple[Tensor | None, ...] = None, None
-    cache: tuple[Tensor, ...] = ()
+    rotation: tuple[Tensor | None, Tensor | None] = None, None
+    cache: Any = ()
 
     @property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor]:

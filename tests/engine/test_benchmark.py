@@ -1,11 +1,12 @@
 """The generation benchmark's own logic. Nothing here depends on how long anything takes."""
 
+import sys
 from functools import partial
 from unittest import mock
 
 import pytest
 
-from benchmarks import generation, layers
+from benchmarks import generation, gpu_models, layers
 from tests.models import oracle
 
 
@@ -24,3 +25,15 @@ def test_peers_are_checked_and_timed(llm):
 def test_the_mixers_agree():
     with mock.patch.object(layers, "PREFILL_TOKENS", 9):
         assert layers.time_mixer(next(iter(layers.MIXERS)))["tokens"] == "9"
+
+
+def test_the_models_for_a_gpu_are_checked_and_timed(tmp_path):
+    with mock.patch.object(sys, "argv", ["", "--rehearse", f"--out={tmp_path}"]):
+        gpu_models.main()
+    assert "a prompt of 80" in (tmp_path / "models.md").read_text()
+
+    llama = gpu_models.SMALL.models["tiny"]
+    llm, weights = gpu_models.build(llama, "cpu")
+    weights["decoder.layers.0.self_attention.qkv_proj.weight"][:, 0] *= -1
+    with pytest.raises(AssertionError, match="log-probabilities are off"):
+        gpu_models.check_logits(llm, llama, weights)

@@ -25,7 +25,6 @@ from fastdeploy.engine._runner import Runner
 from tests.engine.test_engine import finish
 from tests.engine.test_frameworks import SEEDERS
 from tests.engine.test_generate import LONG, steps_of_runner, tokens
-from tests.engine.test_options import SCHEMA
 from tests.models import oracle, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

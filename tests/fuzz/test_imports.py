@@ -21,5 +21,6 @@ def test_no_framework_is_imported():
 
 
 def test_the_gpu_benchmarks_import_no_paddle():
-    script = "import sys, benchmarks.gpu, benchmarks.sweep; print('paddle' in sys.modules)"
+    script = "import sys, benchmarks.gpu_models, benchmarks.sweep; "
+    script += "print(bool({'paddle', 'tokenizers', 'jinja2', 'safetensors'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
