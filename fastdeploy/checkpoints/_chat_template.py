@@ -42,6 +42,7 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         template: str | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        mark: Callable[[str], str] = str,
     ) -> str:
         """The prompt's text. It holds its special tokens, so encode it without adding any.
 
@@ -51,26 +52,29 @@ class ChatTemplate:
             kwargs: More variables for the template, such as `tools` and `documents`. The text ends
                 by opening the assistant's turn, unless `add_generation_prompt` is false.
                 With `continue_final_message` it ends inside the last message.
+            mark: Is applied to each text in the messages and variables, but for special tokens.
 
         Raises:
             TypeError, ValueError: If the conversation is malformed, or if the template is missing,
-                is not valid, fails or refuses the conversation.
+                is not valid, fails, refuses the conversation or would drop a part of it.
         """
         try:
-            conversation, given = _conversation(messages), _variables(kwargs)
+            conversation, given = _mapped(_conversation(messages), mark), _variables(kwargs)
+            given |= {k: _mapped(v, mark) for k, v in given.items() if not k.endswith("_token")}
         except RecursionError:
             raise ValueError("the conversation or its variables are nested too deeply") from None
         continues = given.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues}
         variables = {**self._special_tokens, **defaults, **given, "messages": conversation}
         source = self._choose(template, has_tools=variables["tools"] is not None)
+        _refuse_to_drop(source, variables)
         if not continues:
             return _run(source, variables)
         if variables["add_generation_prompt"]:
             raise ValueError("give continue_final_message or add_generation_prompt, not both")
         _mark_end(conversation[-1], continues if isinstance(continues, str) else "content")
-        text, mark, rest = _run(source, variables).rpartition(_END_MARK.rstrip())
-        if not mark:
+        text, end, rest = _run(source, variables).rpartition(_END_MARK.rstrip())
+        if not end:
             raise ValueError("the chat template leaves out the message that is to be continued")
         return text if rest.startswith(" ") else text.rstrip()
 
@@ -111,6 +115,33 @@ def _run(source: str, variables: Mapping[str, Any]) -> str:
         raise ValueError(f"the chat template refused the conversation: {error}") from None
     except Exception as error:  # a template is a program, and may raise anything
         raise ValueError(f"the chat template failed: {type(error).__name__}: {error}") from None
+
+
+def _refuse_to_drop(source: str, variables: dict[str, Any]) -> None:
+    """A template that knows no tools or documents would silently write the prompt without them."""
+    messages = variables["messages"]
+    without = {name: {name: None} for name in ("tools", "documents") if variables[name]}
+    if any(message.get("tool_calls") for message in messages):
+        rest = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
+        without["tool_calls"] = {"messages": rest}
+    for name, changes in without.items():
+        try:
+            shorter = _run(source, variables | changes)
+        except ValueError:
+            continue  # it cannot do without them
+        if shorter == _run(source, variables):
+            raise ValueError(
+                f"the chat template ignores {name}, so the model would never see them: "
+                "give a template that writes them, or put them in a message"
+            )
+
+
+def _mapped(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_mapped(key, function): _mapped(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(item, function) for item in value)
+    return function(value) if isinstance(value, str) else value
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:

@@ -16,14 +16,16 @@ import safetensors  # noqa: F401
 
 from .._tensor_files import TensorFiles
 from ._chat_template import ChatTemplate
+from ._control_tokens import ControlTokens
 from ._tokenizer import TokenizerFiles
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION, _ADAPTER = "generation_config.json", "adapter_config.json"
 _TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 # With the tokenizer and the named templates, these say how text becomes ids and where it ends.
 _TEXT_FILES = (
-    "generation_config.json",
+    _GENERATION,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -66,6 +68,11 @@ class Checkpoint:
             raise ValueError(
                 f"revision {revision!r} is for a model on the hub, but {self.name} is a folder"
             )
+        if needs == CONFIG and self._fetch(_ADAPTER):
+            raise ValueError(
+                f"{self.name} has an {_ADAPTER}, and adapters are not supported. Save the model "
+                "with its adapter merged in, by PEFT's merge_and_unload, in a folder of its own"
+            )
         self._path(needs)
         self.config = self._optional_json(CONFIG)
 
@@ -93,8 +100,19 @@ class Checkpoint:
             *self._named_templates()
         }
 
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
+
+    def generation_config(self) -> dict[str, Any]:
+        if self._has(_GENERATION):
+            return self._json(_GENERATION)
+        # Older releases of transformers kept these in the model's config, with their defaults too.
+        defaults = {"do_sample": False, "top_k": 50, "max_length": 20}
+        return {name: value for name, value in self.config.items() if defaults.get(name) != value}
+
     def eos_token_ids(self) -> tuple[int, ...]:
-        file = "generation_config.json"
+        file = _GENERATION
         given = self._optional_json(file).get("eos_token_id")
         if given is None:
             file, given = CONFIG, self.config.get("eos_token_id")
@@ -110,13 +128,24 @@ class Checkpoint:
         return tuple(i for i in ids if i >= 0 and (not isinstance(size, int) or i < size))
 
     def tensors(self) -> TensorFiles:
-        files = [WEIGHTS]
-        self._fetch(WEIGHTS)
-        if not (self.folder / WEIGHTS).exists() and self._fetch(_INDEX):
-            places = self._json(_INDEX).get("weight_map")
+        chosen = self.config.get("transformers_weights")
+        if chosen is None:
+            has_whole = self._fetch(WEIGHTS) and (self.folder / WEIGHTS).exists()
+            chosen = _INDEX if not has_whole and self._fetch(_INDEX) else WEIGHTS
+        elif not (
+            _is_name(chosen) and chosen.endswith((".safetensors", ".safetensors.index.json"))
+        ):
+            raise ValueError(
+                f"transformers_weights in {self.folder / CONFIG} must name a safetensors file or "
+                f"index beside it, got {reprlib.repr(chosen)}"
+            )
+        files = [chosen]
+        if chosen.endswith(".json"):
+            self._fetch(chosen)
+            places = self._json(chosen).get("weight_map")
             if not (places and isinstance(places, dict) and all(map(_is_name, places.values()))):
                 raise ValueError(
-                    f"the weight_map of {self.folder / _INDEX} must name files beside it, "
+                    f"the weight_map of {self.folder / chosen} must name files beside it, "
                     f"got {reprlib.repr(places)}"
                 )
             files = sorted(set(places.values()))

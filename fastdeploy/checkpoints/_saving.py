@@ -47,7 +47,8 @@ def save(
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     if any((each.astype(dtype) != each).any() for each in tensors.values() if each.ndim == 1):
         dtype = "float32"
-    config = {name: value for name, value in config.items() if name != "torch_dtype"}
+    outdated = "torch_dtype", "transformers_weights", "auto_map"
+    config = {name: value for name, value in config.items() if name not in outdated}
     for name in "bos_token_id", "eos_token_id", "pad_token_id":
         config.setdefault(name, text and text.config.get(name))
 

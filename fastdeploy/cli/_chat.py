@@ -22,7 +22,7 @@ _FOR_FILES = "n", "logprobs", "prompt_logprobs"
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = _options.model_parser("chat", __doc__, max_tokens=512, left_out=_FOR_FILES)
+    parser = _options.model_parser("chat", __doc__, left_out=_FOR_FILES)
     parser.usage = "%(prog)s MODEL [MESSAGE ...] [options]"
     parser.add_argument(
         "messages", metavar="MESSAGE", nargs="*", help="your turns, in place of standard input"

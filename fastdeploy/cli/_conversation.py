@@ -34,6 +34,4 @@ class Conversation:
                 self._messages = [*messages, {"role": "assistant", "content": answer}]
                 self._output.write("\n")
         if result and result.outputs.finish_reason == "length":
-            is_full = len(result.outputs.token_ids) != request.params.max_tokens
-            limit = "the end of the model's context" if is_full else "--max-tokens"
-            tell(f"note: the reply was cut off by {limit}")
+            tell(f"note: the reply was cut off by {request.unasked_cut(result) or '--max-tokens'}")

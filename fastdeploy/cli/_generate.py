@@ -32,11 +32,11 @@ def run(argv: Sequence[str]) -> None:
     requests = list(map(maker.make, entries))
     llm = maker.load()
 
-    start, num_new, is_first = time.perf_counter(), 0, True
+    start, num_new, is_first, cut = time.perf_counter(), 0, True, []
     with (
         contextlib.closing(_Progress(is_shown=launch.is_first)) as bar,
         streaming(llm, requests, on_progress=bar.update) as news,
-        open_output(arguments.output, launch) as output,
+        open_output(arguments.output, launch, arguments.overwrite) as output,
     ):
         for item in in_order(news):
             if output.is_terminal:
@@ -46,8 +46,14 @@ def run(argv: Sequence[str]) -> None:
             elif item.result:
                 output.write(as_json(item.result, requests[item.index]))
             num_new, is_first = num_new + len(item.token_ids), item.result is not None
+            if item.result and (why := requests[item.index].unasked_cut(item.result)):
+                cut.append(f"{requests[item.index].entry.name} was cut off by {why}")
     seconds, num_read = time.perf_counter() - start, sum(len(request.ids) for request in requests)
     if launch.is_first:
+        if cut:
+            tell(
+                f"note: {cut[0]}" + f", and {len(cut) - 1} more texts were cut off" * (len(cut) > 1)
+            )
         tell(
             f"{num_new} new tokens after {num_read} of prompt in {seconds:.2f} s: "
             f"{num_new / seconds:.1f} tokens/s"
@@ -55,7 +61,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _options.model_parser("generate", __doc__, max_tokens=64)
+    parser = _options.model_parser("generate", __doc__)
     parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
     parser.add_argument("prompts", metavar="PROMPT", nargs="*", help="raw text")
     parser.add_argument(
@@ -67,6 +73,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="of --prompts-file (default jsonl for .jsonl, .ndjson and .json, else text)",
     )
     parser.add_argument("--output", metavar="FILE", help="write JSON Lines; - is standard output")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="keep no copy of what --output holds"
+    )
     arguments = parser.parse_intermixed_args(argv)
 
     source, target = arguments.prompts_file, arguments.output

@@ -17,9 +17,12 @@ Flags: TypeAlias = Mapping[str, Mapping[str, Any]]
 _ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", "\\\\": "\\"}
 
 
-def _count_or_none(text: str) -> int | None:
+_NO_LIMIT = "none"
+
+
+def _count_or_none(text: str) -> int | str:
     try:
-        return None if text.lower() == "none" else int(text)
+        return _NO_LIMIT if text.lower() == _NO_LIMIT else int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected a number or none, got {text!r}") from None
 
@@ -87,6 +90,10 @@ _TEMPLATE: Flags = {
 }
 _ENGINE: Flags = {
     "revision": {"help": "a branch, tag or commit on the hub"},
+    "use_generation_config": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "take unset sampling options from the checkpoint (the default)",
+    },
     "framework": {"choices": ["paddle", "torch", "numpy"], "help": "default: numpy on one CPU"},
     "device": {"help": "cpu, cuda or cuda:N"},
     "dtype": {"choices": ["auto", "float32", "float16", "bfloat16"]},
@@ -131,9 +138,7 @@ def _sampling_flags(left_out: Collection[str]) -> Flags:
     return flags | {"stop_escaped": {**_REPEATED, "type": _unescaped, "help": escapes}}
 
 
-def model_parser(
-    command: str, description: str | None, max_tokens: int, left_out: Collection[str] = ()
-) -> Parser:
+def model_parser(command: str, description: str | None, left_out: Collection[str] = ()) -> Parser:
     parser = Parser(f"python -m fastdeploy {command}", description=description)
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
     sampling = _sampling_flags(left_out)
@@ -141,13 +146,15 @@ def model_parser(
         group = parser.add_argument_group(title)
         for name, settings in flags.items():
             group.add_argument("--" + name.replace("_", "-"), **settings)
-    parser.set_defaults(max_tokens=max_tokens, sampling_names=list(sampling))
+    parser.set_defaults(sampling_names=list(sampling))
     return parser
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those for SamplingParams."""
-    options = given(arguments, arguments.sampling_names) | {"max_tokens": arguments.max_tokens}
+    options = given(arguments, arguments.sampling_names)
+    if options.get("max_tokens") == _NO_LIMIT:
+        options["max_tokens"] = None
     for stop in options.get("stop", ()):
         # It is not read as an escape, since code and LaTeX do stop at a real backslash.
         if re.search(r"\\[nrt]", stop):
@@ -155,7 +162,8 @@ def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
                 f"note: --stop '{stop}' looks for a backslash. "
                 f"For a line break or a tab give --stop-escaped '{stop}'"
             )
-    options["stop"] = [*options.get("stop", ()), *options.pop("stop_escaped", ())]
+    if escaped := options.pop("stop_escaped", None):
+        options["stop"] = [*options.get("stop", ()), *escaped]
     return options
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ._launch import Launch
-from ._terminal import standard_output, visible
+from ._terminal import standard_output, tell, visible
 
 if TYPE_CHECKING:
     from ..engine import CompletionOutput, RequestOutput, StreamOutput, TokenLogprobs
@@ -36,11 +38,13 @@ class Output:
 
 
 @contextlib.contextmanager
-def open_output(path: str | None, launch: Launch) -> Iterator[Output]:
+def open_output(path: str | None, launch: Launch, overwrites: bool = False) -> Iterator[Output]:
     """None is text on standard output, and "-" is JSON there."""
     if not launch.is_first:
         path = os.devnull
     if path and path != "-":
+        if not overwrites and os.path.isfile(path) and os.path.getsize(path):
+            _keep_a_copy(path)
         with open(path, "w", encoding="utf-8", newline="\n") as file:
             yield Output(file, launch)
         return
@@ -48,6 +52,13 @@ def open_output(path: str | None, launch: Launch) -> Iterator[Output]:
     settings = {"encoding": "utf-8"} if path else {"errors": "replace"}
     standard_output().reconfigure(**settings)  # type: ignore[attr-defined]
     yield Output(standard_output(), launch)
+
+
+def _keep_a_copy(path: str) -> None:
+    """Under a numbered name, as `cp --backup` gives. A copy, so that links to the file hold."""
+    names = (f"{os.path.realpath(path)}.~{number}~" for number in itertools.count(1))
+    shutil.copy2(path, copy := next(name for name in names if not os.path.lexists(name)))
+    tell(f"note: what {path} held is now in {copy}")
 
 
 def in_order(news: Iterable[StreamOutput]) -> Iterator[StreamOutput]:

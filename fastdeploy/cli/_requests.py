@@ -11,11 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoints import Checkpoint, spec_of
-from ..engine import LLM, RequestError, SamplingParams
-from ..engine.params import OPTIONS
+from ..engine import LLM, RequestError, RequestOutput, SamplingParams
+from ..engine.params import OPTIONS, is_unset
 from ..engine.prompts import PromptReader
 from ._options import engine_options, with_int_keys
 from ._prompt_files import Entry
+
+_AFTER_RAW_TEXT = 64  # tokens, by default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,18 @@ class Request:
     ids: list[int]
     params: SamplingParams
     other_fields: dict[str, Any]  # of its line, to be given back
+    names_its_limit: bool
+
+    def unasked_cut(self, result: RequestOutput) -> str | None:
+        """What cut one of its texts short, unless that was a limit that the user gave."""
+        for completion in result.completions:
+            if completion.finish_reason != "length":
+                continue
+            if (count := len(completion.token_ids)) != self.params.max_tokens:
+                return "the end of the model's context or of the cache"
+            if not self.names_its_limit:
+                return f"the default limit of {count} tokens, which --max-tokens changes"
+        return None
 
 
 class RequestMaker:
@@ -33,7 +47,11 @@ class RequestMaker:
         self._variables = arguments.chat_template_kwargs or {}
         self._engine_options = engine_options(arguments)
         self._checkpoint = Checkpoint(arguments.model, arguments.revision)
-        self._reader = PromptReader(spec_of(self._checkpoint), self._checkpoint)
+        self._reader = PromptReader(
+            spec_of(self._checkpoint),
+            self._checkpoint,
+            arguments.use_generation_config is not False,
+        )
 
     def load(self) -> LLM:
         return LLM(self._checkpoint, **self._engine_options)
@@ -44,10 +62,12 @@ class RequestMaker:
         params = self._params_with(options, entry.name)
         try:
             ids = self._encode(entry, params)
-            self._reader.check(params, entry.name)
+            filled = self._reader.complete(params, ids, len(ids), entry.name, _AFTER_RAW_TEXT)
         except TypeError as error:  # here the fault is in the data, not in a program
             raise ValueError(str(error)) from None
-        return Request(entry, ids, params, others)
+        # The engine fills in the other options again, to the same values.
+        limited = dataclasses.replace(params, max_tokens=filled.max_tokens)
+        return Request(entry, ids, limited, others, not is_unset(params.max_tokens))
 
     def _params_with(self, fields: Mapping[str, Any], name: str) -> SamplingParams:
         # A table that is saved as JSON has null in its empty cells.

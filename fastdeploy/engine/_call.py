@@ -13,7 +13,7 @@ from ._loop import Loop
 from ._outputs import StreamOutput, error_of
 from ._request import Request
 from .params import SamplingParams
-from .prompts import Prompt, without_tensors
+from .prompts import ChatIds, Prompt
 
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -64,11 +64,12 @@ class Call:
 
 
 def _as_list(prompts: Any) -> list[Any]:
-    prompts = without_tensors(prompts)
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping | ChatIds) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
+    is_one = listed and (isinstance(listed[0], Integral) or getattr(listed[0], "ndim", None) == 0)
+    return [listed] if is_one else listed
 
 
 def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:

@@ -57,7 +57,7 @@ class Grammars:
 
     def of(self, params: SamplingParams, name: str) -> Grammar | None:
         """The constraint at its start, if there is one. It is shared, so advance only a copy."""
-        if (params.json_schema, params.regex, params.choices) == (None, None, None):
+        if not params.is_constrained:
             return None
         if self._tokenizer is None:
             raise ValueError(f"{name} has a constraint, but the checkpoint has no tokenizer.json")

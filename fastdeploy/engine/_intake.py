@@ -13,7 +13,7 @@ from ._forks import fresh_seed
 from ._loop import Loop
 from ._outputs import StreamOutput
 from ._request import Request
-from .params import SamplingParams
+from .params import SamplingParams, is_unset
 from .prompts import Prompt
 
 
@@ -32,7 +32,8 @@ def make_request(
         if not isinstance(params, SamplingParams):
             raise TypeError(f"expected SamplingParams, got {reprlib.repr(params)}")
         ids = reader.encode(prompt, name, only_scores=params.max_tokens == 0)
-        reader.check(params, name)
+        banned_first = reader.defaults.banned_first if is_unset(params.suppress_tokens) else []
+        params = reader.complete(params, prompt, len(ids), name)
         max_tokens = _max_tokens(loop, len(ids), params, name)
         agreement.require_same(
             **{f"the checksum of {name}": zlib.crc32(array("q", ids))}, sampling_params=params
@@ -50,6 +51,7 @@ def make_request(
         reader=reader,
         grammar=reader.grammars.of(params, name),
         bad_sequences=reader.bad_sequences(params, name),
+        banned_first=banned_first,
         news=news,
         owner=owner or request_id,
     )

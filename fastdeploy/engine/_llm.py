@@ -39,6 +39,8 @@ class LLM:
         model: A checkpoint's folder or its name on the hub, or a `GPTModel` or `MambaModel`.
         tokenizer: A folder or a hub name to take the tokenizer, the chat template and the end
             tokens from. By default it is the checkpoint.
+        use_generation_config: Fill what a request leaves unset from the generation_config.json that
+            is beside the tokenizer.
         framework: "paddle", "torch" or "numpy". Only that one is imported.
         device: "cpu", "cuda" or "cuda:N". By default it is the framework's current one.
         max_num_seqs: The most completions that run at once.
@@ -66,6 +68,7 @@ class LLM:
         model: str | os.PathLike[str] | Checkpoint | Model,
         *,
         tokenizer: str | os.PathLike[str] | None = None,
+        use_generation_config: bool = True,
         framework: str = "paddle",
         device: str | Device | None = None,
         max_num_seqs: int = 8,
@@ -114,11 +117,13 @@ class LLM:
             place = find_device(framework, device)
             self._checkpoint = checkpoint = _checkpoint_of(model, revision)
             text = text or checkpoint
-            PromptReader(_checkpoints().spec_of(checkpoint), text)  # before the weights are fetched
+            PromptReader(
+                _checkpoints().spec_of(checkpoint), text, use_generation_config
+            )  # before the weights are fetched
         self._draft_model = None if draft_model is None else _load_draft(draft_model, place, dtype)
         if not isinstance(model, Model):
             model = _load(checkpoint, place, dtype, tensor_parallel_size)
-        self._use(model, text)
+        self._use(model, text, use_generation_config)
         self.tokenizer = self._reader.tokenizer
 
     @property
@@ -138,7 +143,7 @@ class LLM:
     def model(self, model: Model) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"model must be a GPTModel or a MambaModel, got {type(model).__name__}")
-        self._use(model, self._reader.checkpoint)
+        self._use(model, self._reader.checkpoint, self._reader.uses_generation_config)
         self._framework = "paddle"
 
     def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
@@ -194,6 +199,8 @@ class LLM:
     ) -> list[int]:
         """The ids that `chat` would continue, to give to `stream` or to an engine.
 
+        A special token in a message stays text. By default the reply runs to its end.
+
         Args:
             messages: Dicts with a "role" and a "content".
             chat_template: A Jinja template, in place of the checkpoint's.
@@ -219,11 +226,14 @@ class LLM:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shared": None}  # a copy gets a queue and a cache of its own
 
-    def _use(self, model: Model, text: Checkpoint | None) -> None:
+    def _use(self, model: Model, text: Checkpoint | None, use_generation_config: bool) -> None:
         if not (model.spec.pre_process and model.spec.post_process):
             raise ValueError("LLM needs a whole model, with pre_process and post_process")
         self._check_drafts(model)
-        self._reader, self._weights = PromptReader(model, text), Weights(model)
+        self._reader, self._weights = (
+            PromptReader(model, text, use_generation_config),
+            Weights(model),
+        )
 
     def _check_drafts(self, model: Model) -> None:
         if self.num_draft_tokens and not model.can_rewind:

@@ -24,7 +24,7 @@ class CompletionOutput:
     token_ids: list[int]  # the new tokens, with the one that stopped them
     finish_reason: FinishReason
     logprobs: list[TokenLogprobs] | None  # one for each token, if asked for
-    error: str | None = None  # the cause, if `finish_reason` is "error"
+    error: str | None  # the cause, if `finish_reason` is "error"
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,10 @@ class RequestOutput:
     prompt: str | list[int]  # as it was given; for a chat, the ids
     prompt_token_ids: list[int]
     outputs: CompletionOutput  # the first of `completions`
-    completions: list[CompletionOutput] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token
+    completions: list[CompletionOutput]
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
     # Two runs of a request are equal, however much of it the cache held.
-    num_cached_tokens: int = field(default=0, compare=False)
-
-    def __post_init__(self) -> None:
-        if not self.completions:
-            object.__setattr__(self, "completions", [self.outputs])
+    num_cached_tokens: int = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -50,8 +46,8 @@ class StreamOutput:
     text: str  # may be empty: what could begin a stop string, or half a character, comes later
     token_ids: list[int]
     result: RequestOutput | None  # the whole of it, once every completion has finished
-    request_id: int = field(default=0, compare=False)
-    completion: int = 0  # which of the `n`
+    request_id: int = field(compare=False)
+    completion: int  # which of the `n`
 
 
 class RequestError(RuntimeError):

@@ -38,6 +38,7 @@ class Request:
     reader: PromptReader
     grammar: Grammar | None
     bad_sequences: NDArray[np.int64] | None
+    banned_first: list[int]  # as the first new token
     news: deque[StreamOutput]  # where its results go
     owner: Hashable  # requests of one owner wait their turn together
 
@@ -69,7 +70,7 @@ class Request:
     def needs_bias(self) -> bool:
         params = self.params
         bans = params.min_tokens or params.no_repeat_ngram_size or self.bad_sequences is not None
-        return bool(params.logit_bias or bans)
+        return bool(params.logit_bias or params.suppress_tokens or self.banned_first or bans)
 
     @cached_property
     def needs_mask(self) -> bool:

@@ -105,6 +105,7 @@ def score_tokens(
 def _bans(draw: Draw) -> list[int]:
     request, params = draw.sequence.request, draw.sequence.params
     banned = sorted(request.stop_ids) if draw.num_new < params.min_tokens else []
+    banned += [*params.suppress_tokens, *(() if draw.num_new else request.banned_first)]
     if request.bad_sequences is not None or params.no_repeat_ngram_size:
         history = np.array(draw.history())
         ids = banned_next_ids(

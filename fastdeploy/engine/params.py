@@ -18,6 +18,26 @@ _TINY, _HUGE = 1e-30, 1e30
 _FLOAT32_MAX = (2 - 2**-23) * 2**127
 
 
+class _Unset:
+    """Marks a default, so that a checkpoint's own can take its place. `replace` keeps the mark."""
+
+
+class _UnsetInt(_Unset, int): ...
+
+
+class _UnsetFloat(_Unset, float): ...
+
+
+class _UnsetTuple(_Unset, tuple[Any, ...]): ...
+
+
+_UNSET = {int: _UnsetInt, float: _UnsetFloat, tuple: _UnsetTuple}
+
+
+def is_unset(value: object) -> bool:
+    return isinstance(value, _Unset)
+
+
 class Option(NamedTuple):
     """
     Attributes:
@@ -33,6 +53,7 @@ class Option(NamedTuple):
 
 
 def _option(default: Any, *option: Any) -> Any:
+    default = _UNSET[type(default)](default) if type(default) in _UNSET else default
     return field(default=default, metadata={"option": Option(*option)})
 
 
@@ -104,6 +125,8 @@ def _read_text(name: str, text: Any) -> Any:
 class SamplingParams:
     """The options of `fastdeploy.ops.gpu.sample`, and when to stop.
 
+    What is left unset comes from the checkpoint's generation_config.json, if that has it.
+
     Attributes:
     """
 
@@ -119,8 +142,9 @@ class SamplingParams:
         None, "biases", "added to the logits of these ids; -inf bans one", _read_biases
     )
     allowed_token_ids: Sequence[int] | None = _ids(None, "no other id is drawn")
+    suppress_tokens: Sequence[int] = _ids((), "these ids are never drawn")
     max_tokens: int | None = _int(
-        16, 0, None, "the most new tokens; None fills the context, and 0 only scores the prompt"
+        16, 0, None, "the most new tokens, or None; unset, a chat or a constraint runs to its end"
     )
     min_tokens: int = _int(
         0, 0, None, "within this many tokens, no end token or stop string counts"
@@ -145,12 +169,17 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
-            object.__setattr__(self, name, option.read(name, getattr(self, name)))
-        if self.max_tokens is not None:
+            if not is_unset(value := getattr(self, name)):
+                object.__setattr__(self, name, option.read(name, value))
+        if self.max_tokens is not None and not is_unset(self.max_tokens):
             check_int("max_tokens", self.max_tokens, int(self.prompt_logprobs is None))
-        check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
+            check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
         if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise ValueError(f"give one of {', '.join(_CONSTRAINTS)}, got {' and '.join(given)}")
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(getattr(self, name) is not None for name in _CONSTRAINTS)
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(SamplingParams)}

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._checks import check_int
+from ._defaults import Defaults
 from ._grammar import Grammars
-from .params import SamplingParams
+from .params import OPTIONS, SamplingParams, is_unset
 
 if TYPE_CHECKING:
     from ..checkpoints import Checkpoint
@@ -26,7 +27,18 @@ Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _MOST_CHARS_A_TOKEN, _CHARS_ALWAYS_READ, _MOST_CHARS = 32, 2**17, 2**22
 
 
-def without_tensors(value: Any) -> Any:
+# As in OpenAI's completions. A text that has no end of its own would fill the context.
+_TOKENS_AFTER_RAW_TEXT = 16
+
+
+class ChatIds(list[int]):
+    """A conversation's ids. A reply has an end of its own, so by default it has no limit."""
+
+    def __add__(self, more: Any) -> ChatIds:
+        return ChatIds([*self, *more])
+
+
+def _without_tensors(value: Any) -> Any:
     """An array of NumPy, Paddle or PyTorch as a list, and the items of `list(array)` as numbers."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -41,13 +53,21 @@ class PromptReader:
     An error calls the prompt by the `name` that is given with it.
     """
 
-    def __init__(self, model: Model | ModelSpec, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, model: Model | ModelSpec, checkpoint: Checkpoint | None, use_generation_config: bool
+    ) -> None:
         self.max_model_len, self.vocab_size = model.max_sequence_length, model.vocab_size
         self.checkpoint = checkpoint
         self.tokenizer: Any = checkpoint and checkpoint.tokenizer
         ends = checkpoint.eos_token_ids() if checkpoint else ()
         self.eos_token_ids = tuple(token for token in ends if token < self.vocab_size)
         self._chat_template = checkpoint.chat_template() if checkpoint else None
+        self.uses_generation_config = use_generation_config
+        self.defaults = Defaults({}, self.vocab_size, "")
+        if checkpoint and use_generation_config:
+            self.defaults = Defaults(
+                checkpoint.generation_config(), self.vocab_size, checkpoint.name
+            )
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
         chars = _MOST_CHARS_A_TOKEN * self.max_model_len
         self.max_prompt_chars = min(max(chars, _CHARS_ALWAYS_READ), _MOST_CHARS)
@@ -61,7 +81,7 @@ class PromptReader:
                 f"{name} must be text or a list of ids, got the keys {reprlib.repr(list(prompt))}. "
                 "Of a tokenizer's result pass input_ids, and pass messages to chat()"
             )
-        ids = without_tensors(prompt)
+        ids = _without_tensors(prompt)
         if not isinstance(ids, list | tuple | range):
             raise TypeError(f"{name} must be text or a list of ids, got {reprlib.repr(prompt)}")
         return self._checked(ids, ids, name, only_scores)
@@ -75,27 +95,44 @@ class PromptReader:
     ) -> list[int]:
         if self._chat_template is None:
             raise ValueError(f"{name} is a conversation, but the model was given no tokenizer")
+        self._need_tokenizer(f"{name} is a conversation")
+        guard = self.checkpoint.control_tokens  # type: ignore[union-attr]
         try:
-            text = self._chat_template.render(messages, template, kwargs)
+            marked = self._chat_template.render(messages, template, kwargs, guard.mark)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}: {error}") from None
+            raise type(error)(guard.unmark(f"{name}: {error}")) from None
         # The template writes the start token itself.
-        return self._checked(self._tokenize(text, name, adds_special=False), text, name, False)
+        ids = self._tokenize(text := guard.unmark(marked), name, adds_special=False)
+        if guard.has_forged(ids, marked):
+            ids = guard.encode(marked, name)
+        return ChatIds(self._checked(ids, text, name, False))
 
-    def check(self, params: SamplingParams, name: str) -> None:
-        for option in "logit_bias", "allowed_token_ids", "stop_token_ids":
+    def complete(
+        self,
+        params: SamplingParams,
+        prompt: object,
+        length: int,
+        name: str,
+        raw_limit: int = _TOKENS_AFTER_RAW_TEXT,
+    ) -> SamplingParams:
+        """Checks a prompt's options, and fills in those that are unset."""
+        ends_itself = isinstance(prompt, ChatIds) or params.is_constrained
+        params = self.defaults.fill(params, length, None if ends_itself else raw_limit, name)
+        for option in (each for each in OPTIONS if OPTIONS[each].kind in ("ids", "biases")):
             highest = max(getattr(params, option) or [0])
             check_int(f"{name}: an id in {option}", highest, 0, self.vocab_size - 1)
         if params.stop:
             self._need_tokenizer(f"{name} has stop strings")
         self.bad_sequences(params, name)
         self.grammars.of(params, name)
+        return params
 
     def bad_sequences(self, params: SamplingParams, name: str) -> NDArray[np.int64] | None:
         """Rows that -1 pads. A word has other tokens after a space than at a line's start."""
         forms = [form for word in params.bad_words for form in (word, f" {word.lstrip()}")]
         encoded = (self._tokenize(form, f"a bad word of {name}", False) for form in forms)
-        columns = list(itertools.zip_longest(*filter(None, encoded), fillvalue=-1))
+        rows = self.defaults.bad_sequences if is_unset(params.bad_words) else encoded
+        columns = list(itertools.zip_longest(*filter(None, rows), fillvalue=-1))
         return np.array(columns, np.int64).T if columns else None
 
     def special_stops(self, params: SamplingParams) -> dict[int, str]:

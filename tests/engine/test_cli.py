@@ -198,7 +198,7 @@ def test_conversations_in_json_lines(llm, records, tmp_path):
     options = f"--chat-template={tmp_path / 'template'}", '--chat-template-kwargs={"mood": "A"}'
     own = {"tools": tools, "chat_template_kwargs": {"mood": "B"}}
     found = records([{"messages": messages}, {"messages": messages} | own], *options, "--seed=1")
-    params = SamplingParams(seed=1, max_tokens=64)
+    params = SamplingParams(seed=1)
     for record, kwargs in zip(found, [{"mood": "A"}, {"mood": "B", "tools": tools}], strict=True):
         result = llm.chat(messages, params, chat_template=TEMPLATE, chat_template_kwargs=kwargs)[0]
         assert (record["messages"], record["token_ids"]) == (messages, result.outputs.token_ids)

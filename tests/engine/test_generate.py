@@ -256,7 +256,7 @@ def test_bad_calls(llm):
         {"repetition_penalty": 0},
         {"seed": 2**64},
         {"max_tokens": 0},
-        {"min_tokens": 17},
+        {"min_tokens": 17, "max_tokens": 16},
         {"stop": [""]},
         {"stop_token_ids": 3},
         {"stop_token_ids": [-1]},

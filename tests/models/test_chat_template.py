@@ -95,15 +95,15 @@ def test_which_template_is_chosen(tmp_path):
         results = [assert_same(tmp_path, HI), assert_same(tmp_path, HI, tools=TOOLS)]
         results += [assert_same(tmp_path, HI, name) for name in (*names, "{{ 'mine' }}")]
         tokenizer = Checkpoint(tmp_path).tokenizer
-        return [tokenizer.decode(ids) for ids in results]
+        return [tokenizer.decode(ids).rstrip("+") for ids in results]
 
-    names = "default", "tool_use", "rag"
-    folder_with(tmp_path, [{"name": name, "template": name} for name in names])
+    names, sign = ("default", "tool_use", "rag"), "{{ '+' if tools }}"
+    folder_with(tmp_path, [{"name": name, "template": name + sign} for name in names])
     assert check("rag") == [*names, "mine"]
-    (tmp_path / "chat_template.jinja").write_bytes(b"a\r\nfile\r\n")
+    (tmp_path / "chat_template.jinja").write_bytes(f"a\r\nfile{sign}\r\n".encode())
     assert check() == ["a\nfile", "a\nfile", "mine"]
     (tmp_path / "additional_chat_templates").mkdir()
-    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools" + sign)
     assert check("tool_use") == ["a\nfile", "tools", "tools", "mine"]
 
 
