@@ -117,9 +117,8 @@ class LLM:
             place = find_device(framework, device)
             self._checkpoint = checkpoint = _checkpoint_of(model, revision)
             text = text or checkpoint
-            PromptReader(
-                _checkpoints().spec_of(checkpoint), text, use_generation_config
-            )  # before the weights are fetched
+            # Its faults show before the weights are fetched.
+            PromptReader(_checkpoints().spec_of(checkpoint), text, use_generation_config)
         self._draft_model = None if draft_model is None else _load_draft(draft_model, place, dtype)
         if not isinstance(model, Model):
             model = _load(checkpoint, place, dtype, tensor_parallel_size)

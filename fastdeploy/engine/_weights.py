@@ -13,7 +13,8 @@ class Weights:
     """Until someone asks for the Paddle layers, nothing can change it, and nothing is checked."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._may_have_changed = model, False
+        self._model = model
+        self._doubts = self._checked = 0  # counts, so that one raised during a check is not lost
         self._mirror: Any = None
         self._lock = threading.RLock()
         after_fork(self)
@@ -31,18 +32,17 @@ class Weights:
 
         with self._lock:
             self._mirror = self._mirror or Mirror(self._model)
-            self._may_have_changed = True
+            self.expect_changes()
             return self._mirror.lend()
 
     def expect_changes(self) -> None:
         """A user who holds the layers may have changed them since the last call."""
-        self._may_have_changed = self._mirror is not None
+        self._doubts += self._mirror is not None
 
     def current(self) -> Model:
         """The same object for as long as its results are the same, unless it is not `is_fixed`."""
-        if self._may_have_changed:
+        if self._checked != self._doubts:
             with self._lock:
-                assert self._mirror
-                self._model = self._mirror.runnable()
-                self._may_have_changed = False
+                doubts = self._doubts
+                self._model, self._checked = self._mirror.runnable(), doubts
         return self._model
