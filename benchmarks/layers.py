@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from fastdeploy._binding import dlpack
 from fastdeploy.devices import find_device
 from fastdeploy.models import load_pretrained
 from fastdeploy.network import Step
+from fastdeploy.ops.gpu import cached_attention
 
 PREFILL_TOKENS = 2048
 # Heads have 64 channels and a state of 128.
@@ -87,6 +89,25 @@ def flatness() -> Iterator[Row]:
             yield {"model": name, **sizes, "step, ms": f"{time * 1e3:.2f}"}
 
 
+def window_flatness(window: int = 512, far: int = 8192) -> Row:
+    """One token's attention, with Qwen3-0.6B's heads."""
+    rng = np.random.default_rng(0)
+    new = [rng.standard_normal((1, heads, 128), np.float32) for heads in (16, 8, 8)]
+    caches = rng.standard_normal((2, 1, 8, far + 1, 128), np.float32)
+
+    def at(past: int) -> Callable[[], object]:
+        sequence = [np.array(values, np.int32) for values in ([0, 1], [0], [past])]
+        return functools.partial(cached_attention, *new, *caches, *sequence, window=window)
+
+    near_time, far_time = median_seconds(at(window), at(far), rounds=200)
+    return {
+        "window": str(window),
+        f"us at position {window}": f"{near_time * 1e6:.0f}",
+        f"us at position {far}": f"{far_time * 1e6:.0f}",
+        "ratio (goal 1.2)": f"{far_time / near_time:.2f}",
+    }
+
+
 def main() -> None:
     paddle.set_device("cpu")
     torch.set_grad_enabled(False)
@@ -95,6 +116,7 @@ def main() -> None:
     dlpack.set_num_threads(1)
     print(table_of_rows([time_mixer(name) for name in MIXERS]))
     print(table_of_rows(list(flatness())))
+    print(table_of_rows([window_flatness()]))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from numbers import Integral, Real
 
 
-def check_int(name: str, value: object, low: int, high: int | None = None) -> None:
+def check_int(name: str, value: object, low: int, high: float | None = None) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if int(value) < low or (high is not None and int(value) > high):

@@ -124,6 +124,11 @@ FD_SHARED Floats exp_lanes(Floats x) {
 
 FD_SHARED Floats silu_lanes(Floats x) { return x / (1 + exp_lanes(-x)); }
 
+// cap * tanh(x / cap), to within a few roundings of `cap`.
+FD_SHARED Floats soft_cap_lanes(Floats x, float cap) {
+  return cap - 2 * cap / (1 + exp_lanes(x * (2 / cap)));
+}
+
 // log(1 + e^x), as max(x, 0) + log(1 + u) for u = e^-|x|. That log is 2 atanh(u / (2 + u)), whose
 // series keeps its relative accuracy as u nears 0.
 FD_SHARED Floats softplus_lanes(Floats x) {

@@ -76,6 +76,13 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return result;
 }
 
+// 1 / x within 1 ulp, in one instruction.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Before sm_90 a cluster is one block.
 #if __CUDA_ARCH__ >= 900
 __device__ __forceinline__ int cluster_size() { return __clusterSizeInBlocks(); }

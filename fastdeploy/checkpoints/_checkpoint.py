@@ -16,6 +16,7 @@ import safetensors  # noqa: F401
 
 from .._tensor_files import TensorFiles
 from ._chat_template import ChatTemplate
+from ._configs import text_model_of
 from ._control_tokens import ControlTokens
 from ._tokenizer import TokenizerFiles
 
@@ -74,7 +75,7 @@ class Checkpoint:
                 "with its adapter merged in, by PEFT's merge_and_unload, in a folder of its own"
             )
         self._path(needs)
-        self.config = self._optional_json(CONFIG)
+        self.config = text_model_of(self._optional_json(CONFIG))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -14,15 +14,30 @@ from ..network import (
     mamba_heads,
     mlp_width,
 )
-from ._families import FAMILIES
-from ._options import Config, given, require
+from ._families import FAMILIES, TEXT_MODELS
+from ._options import Config, Size, given, require
+
+_SHARED_BY_TOWERS = (
+    "dtype", "torch_dtype", "quantization_config", "transformers_weights", "tie_word_embeddings",
+    "tokenizer_class", "bos_token_id", "eos_token_id", "pad_token_id",
+)  # fmt: skip
+
+
+def text_model_of(config: Config) -> dict[str, Any]:
+    """The config of a checkpoint's text model, if it has a vision tower too."""
+    inner = config.get("text_config")
+    if not (isinstance(inner, dict) and (kind := TEXT_MODELS.get(str(config.get("model_type"))))):
+        return dict(config)
+    outer = {name: config[name] for name in _SHARED_BY_TOWERS if config.get(name) is not None}
+    return inner | outer | {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
 
 
 def read_config(config: Config, **overrides: Any) -> ModelSpec:
     """`overrides` are fields of the description, or of its TransformerConfig."""
     check_choice("model_type", config.get("model_type"), FAMILIES)
     family = FAMILIES[config["model_type"]]
-    config = {**config} | {
+    sizes = {rule.theirs: rule.default for rule in family.options if isinstance(rule, Size)}
+    config = {**sizes, **config} | {
         name: config[alias]
         for name, alias in family.aliases.items()
         if config.get(alias) is not None
@@ -48,6 +63,7 @@ def write_config(spec: ModelSpec, model_type: str) -> dict[str, Any]:
     fields |= {
         "num_query_groups": kv_heads(ours),
         "kv_channels": attention_head_dim(ours),
+        "softmax_scale": given(fields, "softmax_scale", attention_head_dim(ours) ** -0.5),
         "ffn_hidden_size": mlp_width(ours),
         "mamba_num_heads": mamba_heads(ours) if "M" in spec.layout else ours.mamba_num_groups,
         "add_attention_bias": given(fields, "add_attention_bias", ours.add_bias_linear),

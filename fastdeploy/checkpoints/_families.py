@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ._options import (
@@ -14,10 +14,12 @@ from ._options import (
     Nullable,
     OnlyMixers,
     Option,
-    RotaryPositions,
+    Power,
     Rule,
     Size,
+    given,
 )
+from ._positions import LayersWithoutRotation, Rotation, TwoRotations, Windows, all_but_each
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Family:
         fixed: Fields that its configs have no option for.
         supported: The values that we implement of each other option that changes the results.
         aliases: A second name of an option, which wins where it is given.
+        tokenizer_class: For a checkpoint that names none, or for all if `imposes_tokenizer`.
     """
 
     architecture: str
@@ -40,6 +43,8 @@ class Family:
     supported: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     stores_in_by_out: bool = False
+    tokenizer_class: str | None = None
+    imposes_tokenizer: bool = False
 
 
 def _activation(name: str, default: str) -> Choice:
@@ -97,41 +102,190 @@ _GPT2 = Family(
         "n_positions": "max_position_embeddings",
     },
     stores_in_by_out=True,
+    tokenizer_class="GPT2Tokenizer",
 )
 
-_LLAMA = Family(
+_ATTENTION, _MLP = "decoder.layers.{}.self_attention", "decoder.layers.{}.mlp"
+_LLAMA_MODULES: Mapping[str, str | tuple[str, ...]] = {
+    "embedding.word_embeddings": "embed_tokens",
+    f"{_ATTENTION}.input_norm": "layers.{}.input_layernorm",
+    f"{_ATTENTION}.qkv_proj": _qkv("layers.{}.self_attn"),
+    f"{_ATTENTION}.q_norm": "layers.{}.self_attn.q_norm",
+    f"{_ATTENTION}.k_norm": "layers.{}.self_attn.k_norm",
+    f"{_ATTENTION}.out_proj": "layers.{}.self_attn.o_proj",
+    f"{_MLP}.input_norm": "layers.{}.post_attention_layernorm",
+    f"{_MLP}.up_proj": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
+    f"{_MLP}.down_proj": "layers.{}.mlp.down_proj",
+    "decoder.final_norm": "norm",
+}
+_ATTENTION_BIAS = Option("add_attention_bias", "attention_bias", False)
+_BIASES = _ATTENTION_BIAS, Option("add_bias_linear", "mlp_bias", False)
+_NO_WINDOW = {"sliding_window": (None,)}
+
+
+def _like_llama(
+    architecture: str,
+    *options: Rule,
+    vocab: int = 32000,
+    is_tied: bool = False,
+    layers: int = 32,
+    width: int = 4096,
+    mlp: int = 11008,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    eps: float = 1e-6,
+    activation: tuple[str, str] = ("hidden_act", "silu"),
+    modules: Mapping[str, str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    **others: Any,
+) -> Family:
+    """The sizes are transformers' defaults. `modules` and `fixed` add to Llama's."""
+    common = [
+        *_vocabulary(vocab, is_tied),
+        Size("num_layers", "num_hidden_layers", layers),
+        Size("hidden_size", "hidden_size", width),
+        Size("num_attention_heads", "num_attention_heads", heads),
+        Size("ffn_hidden_size", "intermediate_size", mlp),
+        Nullable("num_query_groups", "num_key_value_heads", kv_heads),
+        Nullable("kv_channels", "head_dim", head_dim),
+        Option("layernorm_epsilon", "rms_norm_eps", eps),
+        _activation(*activation),
+    ]
+    always = {"gated_linear_unit": True, "normalization": "RMSNorm", "add_bias_linear": False}
+    all_modules, all_fixed = {**_LLAMA_MODULES, **(modules or {})}, {**always, **(fixed or {})}
+    return Family(architecture, "model.", all_modules, [*common, *options], all_fixed, **others)
+
+
+_LLAMA = _like_llama(
     "LlamaForCausalLM",
-    "model.",
+    *_BIASES,
+    Rotation(length=2048),
+    supported={"rope_interleaved": (False,), **_NO_WINDOW},
+)
+
+_ERNIE = _like_llama(
+    "Ernie4_5ForCausalLM",
+    Option("add_bias_linear", "use_bias", False),
+    Rotation(length=131072, base=500000),
+    vocab=103424, is_tied=True, layers=18, width=1024, mlp=3072,
+    heads=16, kv_heads=2, head_dim=128, eps=1e-5,
+    fixed={"rotary_interleaved": True},
+    supported=_NO_WINDOW,
+    imposes_tokenizer=True,
+)  # fmt: skip
+
+_QWEN_POSITIONS = (
+    Rotation(length=32768),
+    Windows(
+        4096, lambda c, index: index >= given(c, "max_window_layers", 28), "use_sliding_window"
+    ),
+)
+_QWEN2 = _like_llama(
+    "Qwen2ForCausalLM",
+    *_QWEN_POSITIONS,
+    vocab=151936, mlp=22016, kv_heads=32,
+    fixed={"add_qkv_bias": True},
+    tokenizer_class="Qwen2Tokenizer",
+    imposes_tokenizer=True,
+)  # fmt: skip
+
+_QWEN3 = _like_llama(
+    "Qwen3ForCausalLM",
+    _ATTENTION_BIAS,
+    *_QWEN_POSITIONS,
+    vocab=151936, mlp=22016, kv_heads=32, head_dim=128,
+    fixed={"qk_layernorm": True},
+    tokenizer_class="Qwen2Tokenizer",
+)  # fmt: skip
+
+_MISTRAL = _like_llama(
+    "MistralForCausalLM",
+    Rotation(length=131072),
+    Windows(4096),
+    mlp=14336, kv_heads=8,
+    imposes_tokenizer=True,
+)  # fmt: skip
+
+
+def _gemma(architecture: str, *options: Rule, vocab: int, qk_layernorm: bool) -> Family:
+    return _like_llama(
+        architecture,
+        _ATTENTION_BIAS,
+        Power("softmax_scale", "query_pre_attn_scalar", 256, -0.5),
+        Power("embedding_multiplier", "hidden_size", 2304, 0.5, is_written=False),
+        *options,
+        vocab=vocab, is_tied=True, layers=26, width=2304, mlp=9216,
+        heads=8, kv_heads=4, head_dim=256,
+        activation=("hidden_activation", "gelu_pytorch_tanh"),
+        modules={
+            f"{_ATTENTION}.output_norm": "layers.{}.post_attention_layernorm",
+            f"{_MLP}.input_norm": "layers.{}.pre_feedforward_layernorm",
+            f"{_MLP}.output_norm": "layers.{}.post_feedforward_layernorm",
+        },
+        fixed={
+            "layernorm_zero_centered_gamma": True,
+            "post_branch_norm": True,
+            "qk_layernorm": qk_layernorm,
+        },
+        supported={"use_bidirectional_attention": (False,)},
+        tokenizer_class="GemmaTokenizer",
+    )  # fmt: skip
+
+
+_GEMMA2 = _gemma(
+    "Gemma2ForCausalLM",
+    Rotation(length=8192),
+    Windows(4096, lambda config, index: index % 2 == 0),
+    Nullable("attn_logit_softcapping", "attn_logit_softcapping", 50.0),
+    Nullable("final_logit_softcapping", "final_logit_softcapping", 30.0),
+    vocab=256000,
+    qk_layernorm=False,
+)
+
+_GEMMA3 = _gemma(
+    "Gemma3ForCausalLM",
+    TwoRotations(Rotation(length=131072, base=1e6), windowed_base=1e4),
+    Windows(4096, all_but_each("sliding_window_pattern", 6)),
+    Option("final_logit_softcapping", "final_logit_softcapping"),
+    vocab=262208,
+    qk_layernorm=True,
+)
+
+_PHI3 = _like_llama(
+    "Phi3ForCausalLM",
+    Rotation(
+        length=4096, original_length=4096, may_be_partial=True,
+        kinds={"su": "longrope", "yarn": "longrope"},
+    ),
+    Option("sliding_window", "sliding_window"),
+    vocab=32064, width=3072, mlp=8192, eps=1e-5,
     modules={
-        "embedding.word_embeddings": "embed_tokens",
-        "decoder.layers.{}.self_attention.input_norm": "layers.{}.input_layernorm",
-        "decoder.layers.{}.self_attention.qkv_proj": _qkv("layers.{}.self_attn"),
-        "decoder.layers.{}.self_attention.out_proj": "layers.{}.self_attn.o_proj",
-        "decoder.layers.{}.mlp.input_norm": "layers.{}.post_attention_layernorm",
-        "decoder.layers.{}.mlp.up_proj": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-        "decoder.layers.{}.mlp.down_proj": "layers.{}.mlp.down_proj",
-        "decoder.final_norm": "norm",
+        f"{_ATTENTION}.qkv_proj": "layers.{}.self_attn.qkv_proj",
+        f"{_MLP}.up_proj": "layers.{}.mlp.gate_up_proj",
     },
-    options=[
-        *_vocabulary(32000),
-        Size("num_layers", "num_hidden_layers", 32),
-        Size("hidden_size", "hidden_size", 4096),
-        Size("num_attention_heads", "num_attention_heads", 32),
-        Size("ffn_hidden_size", "intermediate_size", 11008),
-        Option("num_query_groups", "num_key_value_heads"),
-        Option("kv_channels", "head_dim"),
-        Option("layernorm_epsilon", "rms_norm_eps", 1e-6),
-        Option("add_bias_linear", "mlp_bias", False),
-        Option("add_attention_bias", "attention_bias", False),
-        _activation("hidden_act", "silu"),
-        RotaryPositions(default_length=2048),
-    ],
-    fixed={"gated_linear_unit": True, "normalization": "RMSNorm"},
-    supported={
-        "rope_interleaved": (False,),
-        "partial_rotary_factor": (1,),
-        "sliding_window": (None,),
-    },
+    imposes_tokenizer=True,
+)  # fmt: skip
+
+_SMOLLM3 = _like_llama(
+    "SmolLM3ForCausalLM",
+    *_BIASES,
+    Rotation(length=32768, base=2e6),
+    LayersWithoutRotation(),
+    Windows(None, lambda c, i: c.get("use_sliding_window") and i in LayersWithoutRotation.of(c)),
+    vocab=128256, is_tied=True, layers=36, width=2048, heads=16, kv_heads=4,
+)  # fmt: skip
+
+_GRANITE = _like_llama(
+    "GraniteForCausalLM",
+    *_BIASES,
+    Rotation(length=2048),
+    Option("embedding_multiplier", "embedding_multiplier", 1.0),
+    Option("residual_multiplier", "residual_multiplier", 1.0),
+    Option("softmax_scale", "attention_multiplier", 1.0),
+    Power("logits_multiplier", "logits_scaling", 1.0, -1),
+    supported=_NO_WINDOW,
+    imposes_tokenizer=True,
 )
 
 # Mamba2 and NemotronH call every branch a mixer.
@@ -206,7 +360,8 @@ _MAMBA2 = Family(
     options=[
         *_vocabulary(32768),
         *_MIXER_OPTIONS,
-        OnlyMixers(default_layers=64),
+        Size("num_layers", "num_hidden_layers", 64),
+        OnlyMixers(),
         Size("mamba_num_heads", "num_heads", 128),
         Option("mamba_head_dim", "head_dim", 64),
         Option("mamba_state_dim", "state_size", 128),
@@ -215,7 +370,25 @@ _MAMBA2 = Family(
     # A Mamba state has no length, so this bounds only how long a request may run.
     fixed={"normalization": "RMSNorm", "max_sequence_length": 2**20},
     supported={"hidden_act": ("silu", "swish"), "rms_norm": (True,)},
+    tokenizer_class="GPTNeoXTokenizer",
 )
 
 # By `model_type`. A model that several could hold is saved as the first.
-FAMILIES = {"gpt2": _GPT2, "llama": _LLAMA, "nemotron_h": _NEMOTRON_H, "mamba2": _MAMBA2}
+FAMILIES = {
+    "gpt2": _GPT2,
+    "llama": _LLAMA,
+    "ernie4_5": _ERNIE,
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
+    "mistral": _MISTRAL,
+    "ministral": replace(_MISTRAL, architecture="MinistralForCausalLM"),
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA3,
+    "phi3": _PHI3,
+    "smollm3": _SMOLLM3,
+    "granite": _GRANITE,
+    "nemotron_h": _NEMOTRON_H,
+    "mamba2": _MAMBA2,
+}
+# Of checkpoints that also have a vision tower.
+TEXT_MODELS = {"gemma3": "gemma3_text"}

@@ -23,10 +23,11 @@ from ._families import FAMILIES, Family
 from ._options import Config, given
 from ._sources import HEAD, sources_of
 
-_PREFIX = re.compile(r"^(transformer|model|backbone)\.")
-# Constants that older releases of transformers saved among the weights.
-_BUFFER = re.compile(
+_PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
+# Constants that older releases of transformers saved among the weights, and a vision tower.
+_SKIPPED = re.compile(
     r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
+    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
 )
 _COMPARED_AT_A_TIME = 1 << 20
 
@@ -58,7 +59,7 @@ def open_model(
     )
     spec = dataclasses.replace(spec, config=config)  # a bad split shows before weights are fetched
     family, tensors = FAMILIES[checkpoint.config["model_type"]], checkpoint.tensors()
-    stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _BUFFER.search(name)}
+    stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _SKIPPED.search(name)}
     tied = spec.share_embeddings_and_output_weights and _merge_tied_head(stored, tensors, family)
     model = Model(dataclasses.replace(spec, share_embeddings_and_output_weights=tied))
     sources = sources_of(model, family)

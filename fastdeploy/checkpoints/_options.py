@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from .._checks import check_choice
-from ..network import SCALING_KEYS
+from .._checks import check_choice, check_real
 
 # The fields of a ModelSpec and of its TransformerConfig, in one mapping.
 Fields: TypeAlias = dict[str, Any]
@@ -52,13 +51,13 @@ class Size(Option):
     """It may be left out, but may not be null."""
 
     def read(self, config: Config) -> Fields:
-        if config.get(self.theirs, self.default) is None:
+        if config[self.theirs] is None:
             raise ValueError(f"{self.theirs} is missing")
         return super().read(config)
 
 
 class Nullable(Option):
-    """Null means that it follows from the other sizes."""
+    """Null is not the default: it turns the option off, or lets it follow from the others."""
 
     def read(self, config: Config) -> Fields:
         return {self.ours: config.get(self.theirs, self.default)}
@@ -97,36 +96,23 @@ class Echo:
         return {}
 
 
-class RotaryPositions:
-    """transformers 4 has rope_theta beside rope_scaling, and 5 has both in rope_parameters."""
+@dataclass(frozen=True)
+class Power:
+    """Ours is theirs to this power."""
 
-    def __init__(self, default_length: int) -> None:
-        self._default_length = default_length
+    ours: str
+    theirs: str
+    default: float
+    exponent: float
+    is_written: bool = True
 
     def read(self, config: Config) -> Fields:
-        length = given(config, "max_position_embeddings", self._default_length)
-        rope = dict(config.get("rope_scaling") or given(config, "rope_parameters", {}))
-        require(rope, "partial_rotary_factor", 1)
-        kind = given(rope, "rope_type", given(rope, "type", "default"))
-        check_choice("rope_type", kind, ("default", *SCALING_KEYS))
-        scaling = {name: rope.get(name) for name in SCALING_KEYS.get(kind, ())}
-        if (original := "original_max_position_embeddings") in scaling:
-            scaling[original] = given(config, original, given(rope, original, length))
-        if missing := sorted(name for name in scaling if scaling[name] is None):
-            raise ValueError(f"{kind} rope scaling lacks {', '.join(missing)}")
-        return {
-            "position_embedding_type": "rope",
-            "max_sequence_length": length,
-            "rotary_base": given(rope, "rope_theta", given(config, "rope_theta", 10000)),
-            "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
-        }
+        check_real(self.theirs, value := given(config, self.theirs, self.default), 1e-9, 1e9)
+        return {self.ours: value**self.exponent}
 
     def write(self, fields: Fields) -> Config:
-        scaling = fields["rope_scaling"] or {"rope_type": "default"}
-        return {
-            "max_position_embeddings": fields["max_sequence_length"],
-            "rope_parameters": {**scaling, "rope_theta": float(fields["rotary_base"])},
-        }
+        value = round((abs(fields[self.ours]) or 1) ** (1 / self.exponent), 9)
+        return {self.theirs: int(value) if value % 1 == 0 else value} if self.is_written else {}
 
 
 class HybridPattern:
@@ -158,13 +144,9 @@ class HybridPattern:
         return {"hybrid_override_pattern": fields["hybrid_pattern"]}
 
 
-@dataclass(frozen=True)
 class OnlyMixers:
-    default_layers: int
-
     def read(self, config: Config) -> Fields:
-        fields = Size("num_layers", "num_hidden_layers", self.default_layers).read(config)
-        return fields | {"hybrid_pattern": "M" * fields["num_layers"]}
+        return {"hybrid_pattern": "M" * config["num_hidden_layers"]}
 
     def write(self, fields: Fields) -> Config:
-        return {"num_hidden_layers": fields["num_layers"]}
+        return {}

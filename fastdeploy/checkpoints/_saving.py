@@ -12,7 +12,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from ..network import BRANCHES, Model, ModelSpec, narrowest_dtype
+from ..network import BRANCHES, Model, ModelSpec, SelfAttention, narrowest_dtype
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
 from ._configs import read_config, write_config
 from ._families import FAMILIES
@@ -99,13 +99,20 @@ def _present_spec(model: Model) -> ModelSpec:
     """Layers may have been dropped or moved since the model was built."""
     symbols = {kind: symbol for symbol, kind in BRANCHES.items()}
     pattern = model.spec.hybrid_pattern and "".join(symbols[type(b)] for _, b in model.branches())
-    config = dataclasses.replace(model.config, num_layers=len(model.decoder.layers))
+    attention = [(n - 1, part) for n, part in model.branches() if isinstance(part, SelfAttention)]
+    config = dataclasses.replace(
+        model.config,
+        num_layers=len(model.decoder.layers),
+        full_attention_layers=tuple(index for index, part in attention if not part.window),
+        layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
+    )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)
 
 
 def _outline(model: Model) -> dict[str, Any]:
     """Every part's settings, and which weights there are."""
     outline: dict[str, Any] = {name: True for name, *_ in model.named_weights()}
+    outline["logit_scaling"] = model.logit_scaling
     for path, part in model.named_sublayers():
         outline |= {f"{path}.{k}": v for k, v in part.settings().items() if k not in _INCIDENTAL}
     return outline

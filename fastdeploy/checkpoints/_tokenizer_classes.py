@@ -10,11 +10,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from ._families import FAMILIES
+
 Json: TypeAlias = Mapping[str, Any]
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
 _END = "<|endoftext|>"
 _NFC = {"type": "NFC"}
+_FROM_PIECES: list[Json] = [
+    {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+]
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -40,11 +47,10 @@ class TokenizerClass:
 
 
 def class_of(model_config: Json, settings: Json, pipeline: Json | None) -> TokenizerClass:
-    name = (
-        settings.get("tokenizer_class")
-        or model_config.get("tokenizer_class")
-        or _BY_MODEL_TYPE.get(str(model_config.get("model_type")))
-    )
+    name = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
+    family = FAMILIES.get(str(model_config.get("model_type")))
+    if family and (not name or (family.imposes_tokenizer and "auto_map" not in settings)):
+        name = family.tokenizer_class
     found = _CLASSES.get(str(name).removesuffix("Fast"), TokenizerClass())
     if pipeline is None:
         return found
@@ -80,11 +86,7 @@ def _llama(settings: Json) -> Json:
     """A space goes before the text, and with `legacy` after each special token too."""
     adds_space = settings.get("add_prefix_space") in (None, True)
     scheme = "never" if not adds_space else "always" if settings.get("legacy") else "first"
-    decoders: list[Json] = [
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
+    decoders = list(_FROM_PIECES)
     if adds_space:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
@@ -95,6 +97,15 @@ def _code_llama(settings: Json) -> Json:
     return _llama({**settings, "legacy": False})
 
 
+def _gemma(settings: Json) -> Json:
+    return {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": _FROM_PIECES},
+    }
+
+
+_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 _GPT2_TOKENS = {"bos_token": _END, "eos_token": _END, "unk_token": _END}
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _QWEN_TOKENS = {"eos_token": _END, "unk_token": _END, "pad_token": _END}
@@ -105,6 +116,6 @@ _CLASSES = {
     ),
     "Qwen2Tokenizer": TokenizerClass(_qwen2, True, _QWEN_TOKENS, drops_flags=True),
     "LlamaTokenizer": TokenizerClass(_llama, False, _LLAMA_TOKENS),
+    "GemmaTokenizer": TokenizerClass(_gemma, False, _GEMMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_code_llama, False, _LLAMA_TOKENS),
 }
-_BY_MODEL_TYPE = {"gpt2": "GPT2Tokenizer", "mamba2": "GPTNeoXTokenizer"}

@@ -18,7 +18,8 @@ class GPTModel(LanguageModel):
         post_process: Build the final norm and the head. If false, hidden states are returned.
         share_embeddings_and_output_weights: Use the word embeddings as the head.
         position_embedding_type: "learned_absolute", "rope" or "none".
-        rope_scaling: As in transformers' configs, with `rope_type` "linear" or "llama3".
+        rope_scaling: As in transformers' configs, with `rope_type` "linear", "llama3", "yarn" or
+            "longrope".
 
     Example:
         >>> import paddle

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -198,9 +197,7 @@ class LanguageModel(Layer, network.Model):
         caches = params._caches_for(self, batch, new)
         if position_ids is None:
             position_ids = device.upload(np.tile(np.arange(past, past + new), (batch, 1)))
-        is_learned = self.pre_process and self.position_embedding_type == "learned_absolute"
-        limit = self.max_sequence_length if is_learned else math.inf
-        _check_ids("position_ids", position_ids, [batch, new], limit)
+        _check_ids("position_ids", position_ids, [batch, new], self.spec.position_limit)
         hidden = hidden_keys(attention_mask, batch, self.config.num_attention_heads, new, past)
         step = Step(
             device,

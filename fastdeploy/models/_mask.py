@@ -28,9 +28,14 @@ def hidden_keys(mask: Tensor | None, batch: int, heads: int, new: int, past: int
             f"got {list(mask.shape)}"
         )
     later = device_of(mask).upload(~np.tri(new, past + new, past, bool))
-    hidden = mask.expand([batch, mask.shape[1], new, past + new]) | later
-    hidden = (hidden & ~hidden.all(axis=-1, keepdim=True)) | later
+    hidden = _joined(mask.expand([batch, mask.shape[1], new, past + new]), later)
     return hidden if (hidden & ~later).any().item() else None
+
+
+def _joined(mask: Tensor, unseen: Tensor) -> Tensor:
+    """A query that would have no key left ignores the mask."""
+    hidden = mask | unseen
+    return (hidden & ~hidden.all(axis=-1, keepdim=True)) | unseen
 
 
 def masked_attention(hidden: Tensor, part: SelfAttention, q: Tensor, step: Step) -> Tensor:
@@ -40,6 +45,12 @@ def masked_attention(hidden: Tensor, part: SelfAttention, q: Tensor, step: Step)
     (key_cache, value_cache), slots, scale = step.cache, step.slots, part.scale
     batch, _, new, num_keys = hidden.shape
     heads = q.shape[1]
+    if part.window:
+        past = num_keys - new
+        unseen = ~np.tri(new, num_keys, past, bool) | np.tri(
+            new, num_keys, past - part.window, bool
+        )
+        hidden = _joined(hidden, step.device.upload(unseen))
 
     def for_each_query_head(cache: Tensor) -> Tensor:
         held = paddle.gather(cache[:, :, :num_keys], slots).astype("float32")
@@ -47,6 +58,8 @@ def masked_attention(hidden: Tensor, part: SelfAttention, q: Tensor, step: Step)
 
     queries = q.astype("float32").reshape([batch, new, heads, -1]).transpose([0, 2, 1, 3])
     scores = paddle.matmul(queries, for_each_query_head(key_cache), transpose_y=True) * scale
+    if part.softcap:
+        scores = (scores / part.softcap).tanh() * part.softcap
     scores = paddle.where(hidden, paddle.full_like(scores, float("-inf")), scores)
     mixed = paddle.matmul(paddle.nn.functional.softmax(scores), for_each_query_head(value_cache))
     return mixed.transpose([0, 2, 1, 3]).reshape(q.shape).astype(q.dtype)

@@ -3,7 +3,7 @@
 It knows no framework. Start reading at `_model.py`.
 """
 
-from ._attention import SelfAttention
+from ._attention import HeadNorm, SelfAttention
 from ._branch import Branch, ResidualNorm
 from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
 from ._decoder import Decoder, DecoderLayer, Embedding
@@ -19,8 +19,8 @@ from ._step import Caches, Step
 
 __all__ = [
     "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
-    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "Linear", "MambaMixer", "Model",
-    "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Start", "Step", "Table",
+    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Linear", "MambaMixer",
+    "Model", "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Start", "Step", "Table",
     "TransformerConfig", "Weight", "attention_head_dim", "kv_heads", "layer_pattern",
     "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
 ]  # fmt: skip

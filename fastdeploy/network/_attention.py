@@ -5,11 +5,18 @@ from __future__ import annotations
 from .._binding import Tensor
 from .._binding.program import columns
 from ..ops.gpu import cached_attention
-from ..ops.gpu.for_layers import split_heads
-from ._branch import Branch, CacheShapes
+from ..ops.gpu.for_layers import norm_heads, split_heads
+from ._branch import Branch, CacheShapes, Norm
 from ._config import TransformerConfig, attention_head_dim, kv_heads
-from ._matrices import Projection
+from ._matrices import Projection, with_bias
 from ._step import Step
+
+
+class HeadNorm(Norm):
+    """RMSNorm in place, on each of a run of heads."""
+
+    def forward(self, qkv: Tensor, first: int, count: int) -> None:
+        norm_heads(qkv, self.weight, first, count, self.eps, self.offset)
 
 
 class SelfAttention(Branch):
@@ -24,6 +31,17 @@ class SelfAttention(Branch):
         self.own_heads, self.head_dim = own(heads), size
         self.heads, self.kv_heads = len(own(heads)), len(own(keys))
         self.scale = size**-0.5 if config.softmax_scale is None else config.softmax_scale
+        self.softcap, self.pairs_neighbours = (
+            config.attn_logit_softcapping,
+            config.rotary_interleaved,
+        )
+        is_full = layer_number - 1 in config.full_attention_layers
+        self.window = None if is_full else config.sliding_window
+        kind = "windowed" if self.window and config.windowed_rotary_base else "full"
+        self.rotary_kind = None if layer_number - 1 in config.layers_without_rope else kind
+        self.q_norm, self.k_norm = (
+            HeadNorm(config, size) if config.qk_layernorm else None for _ in range(2)
+        )
         bias = config.add_attention_bias
         bias = config.add_bias_linear if bias is None else bias
         spans = [
@@ -31,7 +49,8 @@ class SelfAttention(Branch):
             own(keys, size, heads * size),
             own(keys, size, (heads + keys) * size),
         ]
-        self.qkv_proj = self.first_projection((heads + 2 * keys) * size, spans, bias)
+        width = (heads + 2 * keys) * size
+        self.qkv_proj = self.first_projection(width, spans, bias or config.add_qkv_bias)
         self.out_proj = self.last_projection(heads * size, bias)
 
     @staticmethod
@@ -44,11 +63,17 @@ class SelfAttention(Branch):
 
     def forward(self, x: Tensor, step: Step) -> Projection:
         qkv, bias = self.qkv_proj(x)
-        q, k, v = split_heads(qkv, bias, *step.rotation, self.heads, self.kv_heads)
+        if self.q_norm is not None and self.k_norm is not None:
+            qkv, bias = with_bias((qkv, bias)), None
+            self.q_norm(qkv, 0, self.heads)
+            self.k_norm(qkv, self.heads, self.kv_heads)
+        cos, sin = step.rotations.get(self.rotary_kind, (None, None))
+        q, k, v = split_heads(qkv, bias, cos, sin, self.heads, self.kv_heads, self.pairs_neighbours)
         keys, values = step.cache
         mixed = cached_attention(
-            q, k, v, keys, values, *step.sequences, scale=self.scale, block_tables=step.block_tables
-        )
+            q, k, v, keys, values, *step.sequences, block_tables=step.block_tables,
+            scale=self.scale, window=self.window, softcap=self.softcap,
+        )  # fmt: skip
         if step.attend_with_mask:  # the kernel takes no mask, so it has only filled the cache
             mixed = step.attend_with_mask(self, q, step)
         return self.out_proj(columns(mixed, 0, self.heads * self.head_dim))

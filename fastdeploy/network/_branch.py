@@ -6,10 +6,10 @@ from typing import ClassVar, TypeAlias
 
 from .._binding import Tensor
 from ..devices import Ranks
-from ..ops.gpu.for_layers import add_norm
+from ..ops.gpu.for_layers import add_norm, rescale
 from ._config import TransformerConfig, ranks_of
-from ._matrices import Linear, Projection, Table
-from ._part import ONES, Part, Start, Weight
+from ._matrices import Linear, Projection, Table, with_bias
+from ._part import ONES, ZEROS, Part, Start, Weight
 
 # The shape of each tensor in a branch's cache, and its dtype if that is not the model's.
 CacheShapes: TypeAlias = list[tuple[list[int], str | None]]
@@ -20,21 +20,33 @@ def table(config: TransformerConfig, rows: int, ranks: Ranks) -> Table:
     return Table((rows, config.hidden_size), config.params_dtype, start, ranks)
 
 
-class ResidualNorm(Part):
+class Norm(Part):
+    weight: Tensor
+
+    def __init__(self, config: TransformerConfig, width: int) -> None:
+        super().__init__()
+        self.eps, self.offset = (
+            config.layernorm_epsilon,
+            float(config.layernorm_zero_centered_gamma),
+        )
+        start = ZEROS if self.offset else ONES
+        self.add_weight("weight", Weight((width,), config.params_dtype, start))
+
+
+class ResidualNorm(Norm):
     """Adds the previous branch's update to the residual stream in place, and normalises the sum."""
 
-    weight: Tensor
     bias: Tensor | None
 
     def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        shape, dtype = (config.hidden_size,), config.params_dtype
-        self.eps, self.is_layer_norm = config.layernorm_epsilon, config.normalization == "LayerNorm"
-        self.add_weight("weight", Weight(shape, dtype, ONES))
-        self.add_weight("bias", Weight(shape, dtype) if self.is_layer_norm else None)
+        super().__init__(config, config.hidden_size)
+        self.is_layer_norm = config.normalization == "LayerNorm"
+        bias = Weight((config.hidden_size,), config.params_dtype)
+        self.add_weight("bias", bias if self.is_layer_norm else None)
 
-    def forward(self, residual: Tensor, update: Projection) -> Tensor:
-        return add_norm(residual, *update, self.weight, self.bias, self.eps, self.is_layer_norm)
+    def forward(self, residual: Tensor, update: Projection = (None, None)) -> Tensor:
+        settings = self.eps, self.is_layer_norm, self.offset or None
+        return add_norm(residual, *update, self.weight, self.bias, *settings)
 
 
 class Branch(Part):
@@ -52,6 +64,14 @@ class Branch(Part):
         super().__init__()
         self.config, self.layer_number, self.ranks = config, layer_number, ranks_of(config)
         self.input_norm = ResidualNorm(config)
+        self.output_norm = ResidualNorm(config) if config.post_branch_norm else None
+        self.multiplier = config.residual_multiplier
+
+    def finish(self, update: Projection) -> Projection:
+        """From what `forward` returned to what the residual stream gains."""
+        if self.output_norm is not None:
+            update = self.output_norm(with_bias(update)), None
+        return update if self.multiplier == 1 else (rescale(*update, self.multiplier), None)
 
     @staticmethod
     def can_split(config: TransformerConfig, size: int) -> bool:

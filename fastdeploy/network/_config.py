@@ -22,12 +22,26 @@ class TransformerConfig:
         num_query_groups: Key and value heads. Default: one for each query head.
         kv_channels: The size of an attention head. Default: `hidden_size / num_attention_heads`.
         softmax_scale: Multiplies attention scores. Default: `kv_channels ** -0.5`.
+        qk_layernorm: An RMSNorm on each head of the queries and keys.
+        attn_logit_softcapping, final_logit_softcapping: A cap c turns each attention score, or
+            each logit, x into `c * tanh(x / c)`.
+        sliding_window: A token attends to only this many, itself included.
+        full_attention_layers: The layers, counted from 0, that have no window.
+        rotary_interleaved: Rotary pairs are neighbours, and not half a head apart.
+        rotary_percent: The share of a head's channels that turn.
+        windowed_rotary_base: Layers with a window turn by this base, without scaling.
+        layers_without_rope: The layers, counted from 0, that turn nothing.
         ffn_hidden_size: The MLP's width. Default: `4 * hidden_size`.
         activation_func: "gelu", "gelu_tanh", "silu", "relu" or "squared_relu".
         gated_linear_unit: Multiply the activation by a second projection. With "silu": SwiGLU.
         normalization: "LayerNorm" or "RMSNorm".
+        layernorm_zero_centered_gamma: Norms scale by 1 + weight.
+        post_branch_norm: A norm after each branch too.
         add_bias_linear: Biases in the MLP, and by default in attention.
         add_attention_bias: Biases in attention's projections.
+        add_qkv_bias: A bias in attention's first projection, whatever those two say.
+        embedding_multiplier, residual_multiplier, logits_multiplier: They scale the word
+            embeddings, each branch's output and the logits.
         mamba_num_heads: Default: `2 * hidden_size / mamba_head_dim`.
         mamba_num_groups: Groups of heads that share B, C and a norm.
         mamba_dt_limit: The range to which the time step is clamped.
@@ -45,6 +59,15 @@ class TransformerConfig:
     num_query_groups: int | None = None
     kv_channels: int | None = None
     softmax_scale: float | None = None
+    qk_layernorm: bool = False
+    attn_logit_softcapping: float | None = None
+    sliding_window: int | None = None
+    full_attention_layers: tuple[int, ...] = ()
+
+    rotary_interleaved: bool = False
+    rotary_percent: float = 1.0
+    windowed_rotary_base: float | None = None
+    layers_without_rope: tuple[int, ...] = ()
 
     ffn_hidden_size: int | None = None
     activation_func: str = "gelu"
@@ -52,8 +75,16 @@ class TransformerConfig:
 
     normalization: str = "LayerNorm"
     layernorm_epsilon: float = 1e-5
+    layernorm_zero_centered_gamma: bool = False
+    post_branch_norm: bool = False
     add_bias_linear: bool = True
     add_attention_bias: bool | None = None
+    add_qkv_bias: bool = False
+
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
 
     mamba_num_heads: int | None = None
     mamba_head_dim: int = 64
@@ -82,6 +113,13 @@ class TransformerConfig:
         check_choice("params_dtype", self.params_dtype, DTYPES)
         check_real("layernorm_epsilon", self.layernorm_epsilon, 0, 1)
         check_real("init_method_std", self.init_method_std, 0, math.inf)
+        check_real("rotary_percent", self.rotary_percent, 0, 1)
+        for name in _FACTORS:
+            if getattr(self, name) is not None:
+                check_real(name, getattr(self, name), 1e-9, 1e9)
+        for name in "full_attention_layers", "layers_without_rope":
+            for index in getattr(self, name):
+                check_int(f"a layer in {name}", index, 0)
         dt_min, dt_max = self.mamba_dt_limit
         check_real("mamba_dt_limit[0]", dt_min, 0, math.inf)
         check_real("mamba_dt_limit[1]", dt_max, dt_min, math.inf)
@@ -101,7 +139,20 @@ _SIZES = (
     "mamba_conv_width",
     "tensor_model_parallel_size",
 )
-_OPTIONAL_SIZES = ("num_query_groups", "kv_channels", "ffn_hidden_size", "mamba_num_heads")
+_OPTIONAL_SIZES = (
+    "num_query_groups",
+    "kv_channels",
+    "sliding_window",
+    "ffn_hidden_size",
+    "mamba_num_heads",
+)
+_FACTORS = (
+    "attn_logit_softcapping",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_multiplier",
+    "final_logit_softcapping",
+)
 
 
 def quotient(whole_name: str, whole: int, part_name: str, part: int) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._binding import Tensor
 from ..devices import Ranks
-from ..ops.gpu.for_layers import add_bias
+from ..ops.gpu.for_layers import rescale
 from ._branch import Branch, ResidualNorm, table
 from ._config import TransformerConfig, ranks_of
 from ._matrices import Projection
@@ -20,11 +20,14 @@ class Embedding(Part):
         super().__init__()
         self.word_embeddings = table(config, vocab_size, ranks_of(config))
         self.position_embeddings = table(config, positions, Ranks()) if positions else None
+        self.multiplier = config.embedding_multiplier
 
     def forward(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """The words' rows, and the positions' rows, which the decoder's first norm adds."""
-        learned = self.position_embeddings
-        return self.word_embeddings(ids), None if learned is None else learned(positions)
+        words, learned = self.word_embeddings(ids), self.position_embeddings
+        if self.multiplier != 1:
+            words = rescale(words, None, self.multiplier)
+        return words, None if learned is None else learned(positions)
 
 
 class DecoderLayer(Part):
@@ -41,7 +44,7 @@ class DecoderLayer(Part):
     def forward(self, residual: Tensor, update: Projection, step: Step) -> Projection:
         """A branch's update is added by the next branch's norm, which saves a pass over both."""
         for branch in self.children():
-            update = branch(branch.input_norm(residual, update), step)
+            update = branch.finish(branch(branch.input_norm(residual, update), step))
         return update
 
 
@@ -50,7 +53,7 @@ class Decoder(Part):
         self,
         config: TransformerConfig,
         layout: Sequence[Sequence[type[Branch]]],
-        rotary: Rotary | None,
+        rotaries: Mapping[str, Rotary],
         post_process: bool,
     ) -> None:
         super().__init__()
@@ -58,18 +61,18 @@ class Decoder(Part):
             DecoderLayer(config, number, branches) for number, branches in enumerate(layout, 1)
         ]
         self.final_norm = ResidualNorm(config) if post_process else None
-        self.rotary, self.fp32_residual = rotary, config.fp32_residual_connection
+        self.rotaries, self.fp32_residual = rotaries, config.fp32_residual_connection
 
     def forward(self, hidden: Tensor, added: Tensor | None, step: Step) -> Tensor:
         """From `hidden + added`, [T, hidden_size], to the same shape. It overwrites `hidden`."""
-        if self.rotary is not None:
-            step.rotation = self.rotary(step.positions, step.device)
+        for kind, rotary in self.rotaries.items():
+            step.rotations[kind] = rotary(step.positions, step.device)
         widens = self.fp32_residual and step.device.is_gpu  # on the CPU all is float32
-        residual = add_bias(hidden, None, widen=True) if widens else hidden
+        residual = rescale(hidden, None, widen=True) if widens else hidden
         update: Projection = added, None
         for number, layer in enumerate(self.layers, 1):
             step.cache = step.caches.get(number, ())
             update = layer(residual, update, step)
         if self.final_norm is None:
-            return residual + add_bias(*update, widen=widens)
+            return residual + rescale(*update, widen=widens)
         return self.final_norm(residual, update)

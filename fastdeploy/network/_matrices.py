@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .._binding import Tensor
 from ..devices import Device, Ranks
 from ..ops.gpu import embedding_gather
-from ..ops.gpu.for_layers import linear, panel_rows
+from ..ops.gpu.for_layers import linear, panel_rows, rescale
 from ._panels import from_panels, to_panels
 from ._part import Part, Start, Weight
 
@@ -19,6 +19,12 @@ Projection: TypeAlias = tuple[Tensor, Tensor | None]
 
 # On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
 MOST_OWN_ROWS = 64
+
+
+def with_bias(projection: Projection) -> Tensor:
+    """For an op that cannot add the bias itself."""
+    product, bias = projection
+    return product if bias is None else rescale(product, bias)
 
 
 class Matrix:

@@ -7,10 +7,10 @@ import math
 from .._binding import Tensor
 from .._binding.program import columns
 from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
-from ..ops.gpu.for_layers import add_bias, decay_rates
+from ..ops.gpu.for_layers import decay_rates
 from ._branch import Branch, CacheShapes
 from ._config import TransformerConfig, quotient
-from ._matrices import Projection
+from ._matrices import Projection, with_bias
 from ._part import ONES, Part, Start, Weight
 from ._step import Step
 
@@ -92,9 +92,7 @@ class MambaMixer(Branch):
     def forward(self, x: Tensor, step: Step) -> Projection:
         inner, states = self.inner, (self.groups, self.state_dim)
         conv_state, scan_state = step.cache
-        projected, bias = self.in_proj(x)
-        if bias is not None:
-            projected = add_bias(projected, bias)
+        projected = with_bias(self.in_proj(x))
         xbc = self.conv1d(columns(projected, inner, self.channels), conv_state, step)
         y = selective_scan(
             columns(xbc, 0, self.heads, self.head_dim),

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .._binding import Tensor, dlpack
 from .._checks import check_choice, check_int
 from ..devices import Device, dtype_of
+from ..ops.gpu.for_layers import rescale
 from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
@@ -22,7 +23,7 @@ from ._matrices import Matrix
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
-from ._rotary import Rotary
+from ._rotary import Rotary, position_limit
 from ._step import Caches, Step
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
@@ -61,6 +62,24 @@ class ModelSpec:
         """The symbols of each layer's branches."""
         return self.hybrid_pattern or ["*-"] * self.config.num_layers
 
+    @property
+    def position_limit(self) -> float:
+        """Positions from this one on have no right embedding or angles."""
+        if self.position_embedding_type == "learned_absolute" and self.pre_process:
+            return self.max_sequence_length
+        return position_limit(self.rope_scaling)
+
+    def rotaries(self) -> dict[str, Rotary]:
+        """By the `rotary_kind` of the attention that uses each."""
+        if self.position_embedding_type != "rope":
+            return {}
+        width = int(attention_head_dim(self.config) * self.config.rotary_percent)
+        kinds = {"full": Rotary(width, self.rotary_base, self.rope_scaling)}
+        if base := self.config.windowed_rotary_base:
+            kinds["windowed"] = Rotary(width, base, None)
+        check_int("max_sequence_length", self.max_sequence_length, 1, self.position_limit)
+        return kinds
+
     def _can_split(self, size: int) -> bool:
         kinds = (BRANCHES[symbol] for symbol in set("".join(self.layout)))
         return size <= self.vocab_size and all(kind.can_split(self.config, size) for kind in kinds)
@@ -77,9 +96,7 @@ class Model(Part):
         config, positions = spec.config, spec.position_embedding_type
         self.spec, self.config, self.ranks = spec, config, ranks_of(config)
         self.vocab_size, self.max_sequence_length = spec.vocab_size, spec.max_sequence_length
-        rotary = None
-        if positions == "rope":
-            rotary = Rotary(attention_head_dim(config), spec.rotary_base, spec.rope_scaling)
+        self.logit_scaling = config.logits_multiplier, config.final_logit_softcapping or 0.0
         learned = spec.max_sequence_length if positions == "learned_absolute" else None
         layout = [[branches[symbol] for symbol in layer] for layer in spec.layout]
         # A last stage has no embedding to share, so it holds a copy.
@@ -87,7 +104,7 @@ class Model(Part):
         has_own_head = spec.post_process and not is_tied
 
         self.embedding = Embedding(config, spec.vocab_size, learned) if spec.pre_process else None
-        self.decoder = Decoder(config, layout, rotary, spec.post_process)
+        self.decoder = Decoder(config, layout, spec.rotaries(), spec.post_process)
         self.output_layer = table(config, spec.vocab_size, self.ranks) if has_own_head else None
 
     def hidden_states(self, ids: Tensor, step: Step) -> Tensor:
@@ -98,7 +115,10 @@ class Model(Part):
     def logits(self, hidden: Tensor) -> Tensor:
         """This rank's columns of the vocabulary, `ranks.share_of(vocab_size)`, for each row."""
         head = self.output_layer or self.embedding.word_embeddings  # type: ignore[union-attr]
-        return head.multiply(hidden)
+        logits = head.multiply(hidden)
+        return (
+            logits if self.logit_scaling == (1, 0) else rescale(logits, None, *self.logit_scaling)
+        )
 
     def branches(self) -> Iterator[tuple[int, Branch]]:
         """Each with its layer's place, from 1."""

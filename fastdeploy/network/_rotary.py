@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,50 +13,143 @@ from numpy.typing import NDArray
 from .._binding import Tensor
 from .._checks import check_choice, check_real
 from ..devices import Device
-from ..ops.gpu.for_layers import rotary_angles
+from ..ops.gpu.for_layers import rescale, rotary_angles
 
-SCALING_KEYS = {
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-}
+Floats: TypeAlias = NDArray[np.floating[Any]]
+# New frequencies, and what the cosines and sines are multiplied by.
+Scaled: TypeAlias = tuple[Floats, float]
 
 
 class Rotary:
     """Not a layer, so that casting a model to 16 bits leaves the frequencies in float32."""
 
-    def __init__(self, head_dim: int, base: float, scaling: Mapping[str, Any] | None) -> None:
+    def __init__(self, width: int, base: float, scaling: Mapping[str, Any] | None) -> None:
         check_real("rotary_base", base, 1, math.inf)
-        if head_dim % 2:
-            raise ValueError(f"rotary positions need an even head size, got {head_dim}")
+        if width % 2 or not width:
+            raise ValueError(f"rotary positions need an even head size, got {width}")
         # Checkpoints were trained on frequencies rounded in just this way.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-        frequencies = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
-        self._frequencies = _scaled(frequencies, **scaling) if scaling else frequencies
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+        plain = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
+        frequencies, self._gain = _scaled(plain, base, **scaling) if scaling else (plain, 1.0)
+        self._frequencies = frequencies.astype(np.float32)
         self._by_device: dict[Device, Tensor] = {}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rotary) and np.array_equal(self._frequencies, other._frequencies)
+        return (
+            isinstance(other, Rotary)
+            and self._gain == other._gain
+            and np.array_equal(self._frequencies, other._frequencies)
+        )
 
     def __call__(self, positions: Tensor, device: Device) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, float32 [T, head_dim / 2]."""
+        """Cosines and sines, float32 [T, width / 2]."""
         if device not in self._by_device:
             self._by_device[device] = device.upload(self._frequencies)
         cos, sin = rotary_angles(positions, self._by_device[device])
-        return cos, sin
+        if self._gain == 1:
+            return cos, sin
+        return rescale(cos, None, self._gain), rescale(sin, None, self._gain)
+
+
+def position_limit(scaling: Mapping[str, Any] | None) -> float:
+    """Past its original context LongRoPE turns every token anew, which is not implemented."""
+    is_long = scaling and scaling.get("rope_type") == "longrope"
+    return scaling["original_max_position_embeddings"] if scaling and is_long else math.inf
 
 
 def _scaled(
-    frequencies: NDArray[np.float32], rope_type: str | None = None, **options: float
-) -> NDArray[np.float32]:
+    frequencies: Floats, base: float, rope_type: str | None = None, **options: Any
+) -> Scaled:
     check_choice("rope_type", rope_type, SCALING_KEYS)
-    if options.keys() != (wanted := SCALING_KEYS[str(rope_type)]):
-        raise ValueError(f"{rope_type} rope scaling takes {sorted(wanted)}, got {sorted(options)}")
+    keys = SCALING_KEYS[str(rope_type)]
+    if not {name for name in keys if keys[name]} <= options.keys() <= keys.keys():
+        raise ValueError(f"{rope_type} rope scaling takes {sorted(keys)}, got {sorted(options)}")
     for name, value in options.items():
-        check_real(name, value, 1e-6, math.inf)
-    slowed = frequencies / options["factor"]
-    if rope_type == "linear":
-        return slowed.astype(np.float32)
-    # A pair that turns many times over the original context keeps its speed.
-    turns = options["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.interp(turns, [options["low_freq_factor"], options["high_freq_factor"]], [0, 1])
-    return (kept * frequencies + (1 - kept) * slowed).astype(np.float32)
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if name != "truncate":
+                check_real(name, number, 0 if name.startswith("mscale") else 1e-6, math.inf)
+    return _SCALINGS[str(rope_type)](frequencies, base, **options)
+
+
+def _linear(frequencies: Floats, base: float, *, factor: float) -> Scaled:
+    return frequencies / factor, 1.0
+
+
+def _llama3(
+    frequencies: Floats,
+    base: float,
+    *,
+    factor: float,
+    low_freq_factor: float,
+    high_freq_factor: float,
+    original_max_position_embeddings: int,
+) -> Scaled:
+    """A pair that turns many times over the original context keeps its speed."""
+    turns = original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = np.interp(turns, [low_freq_factor, high_freq_factor], [0, 1])
+    return kept * frequencies + (1 - kept) * (frequencies / factor), 1.0
+
+
+def _yarn(
+    frequencies: Floats,
+    base: float,
+    *,
+    factor: float,
+    original_max_position_embeddings: int,
+    beta_fast: float = 32,
+    beta_slow: float = 1,
+    truncate: bool = True,
+    attention_factor: float | None = None,
+    mscale: float = 0,
+    mscale_all_dim: float = 0,
+) -> Scaled:
+    """As `_llama3`, but the blend is even from pair to pair, and attention is sharpened."""
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original_max_position_embeddings / (2 * math.pi * times), base)
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(beta_fast), pair_that_turns(beta_slow)
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+    is_ratio = mscale and mscale_all_dim
+    gain = sharpening(mscale) / sharpening(mscale_all_dim) if is_ratio else sharpening(1)
+    return frequencies * (1 - slowed + slowed / factor), attention_factor or gain
+
+
+def _longrope(
+    frequencies: Floats,
+    base: float,
+    *,
+    factor: float,
+    original_max_position_embeddings: int,
+    short_factor: Sequence[float],
+    long_factor: Sequence[float],
+    attention_factor: float | None = None,
+) -> Scaled:
+    if np.shape(short_factor) != frequencies.shape:
+        raise ValueError(f"short_factor must have {len(frequencies)} numbers, one for each pair")
+    gain = math.sqrt(1 + math.log(max(factor, 1), max(original_max_position_embeddings, 2)))
+    return frequencies / np.asarray(short_factor), attention_factor or gain
+
+
+_SCALINGS: Mapping[str, Callable[..., Scaled]] = {
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+# For each `rope_type`: its options, and whether each is needed.
+SCALING_KEYS = {
+    kind: {
+        name: each.default is each.empty
+        for name, each in inspect.signature(scale).parameters.items()
+        if each.kind == each.KEYWORD_ONLY
+    }
+    for kind, scale in _SCALINGS.items()
+}

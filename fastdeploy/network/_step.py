@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .._binding import Tensor
@@ -28,8 +28,8 @@ class Step:
     # Attends in place of the kernel, from (the attention part, its queries, this step).
     attend_with_mask: Callable[..., Tensor] | None = None
 
-    # The decoder fills these in: the rotary angles' cosines and sines, and the layer's own cache.
-    rotation: tuple[Tensor | None, Tensor | None] = None, None
+    # The decoder fills these in: each kind of rotation's cosines and sines, and the layer's cache.
+    rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
     cache: Any = ()
 
     @property

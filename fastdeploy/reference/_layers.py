@@ -40,6 +40,7 @@ def add_norm(
     bias: Array | None,
     eps: float,
     subtract_mean: bool,
+    weight_offset: float | None = None,
 ) -> Array:
     if update is not None:
         residual[...] = residual.astype(np.float64) + _plus(update, update_bias)
@@ -47,7 +48,9 @@ def add_norm(
     if x.size:
         x -= x.mean(axis=1, keepdims=True) if subtract_mean else 0
         x /= np.sqrt((x**2).mean(axis=1, keepdims=True) + eps)
-    return _plus(x * weight.astype(np.float64).ravel(), bias).astype(weight.dtype)
+    return _plus(x * (weight.astype(np.float64).ravel() + (weight_offset or 0)), bias).astype(
+        weight.dtype
+    )
 
 
 def split_heads(
@@ -57,12 +60,16 @@ def split_heads(
     sin: Array | None,
     num_heads: int,
     num_kv_heads: int,
+    pairs_neighbours: bool = False,
 ) -> list[Array]:
     heads = np.stack(np.split(_plus(qkv, bias), num_heads + 2 * num_kv_heads, axis=1), axis=1)
     if cos is not None and sin is not None:
-        real, imaginary = np.split(heads[:, :-num_kv_heads], 2, axis=2)
-        turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, None]
-        heads[:, :-num_kv_heads] = np.concatenate([turned.real, turned.imag], axis=2)
+        part = heads[:, :-num_kv_heads, : 2 * cos.shape[1]]
+        halves = (
+            (part[..., ::2], part[..., 1::2]) if pairs_neighbours else np.split(part, 2, axis=2)
+        )
+        turned = (halves[0] + 1j * halves[1]) * (cos + 1j * sin)[:, None]
+        part[...] = np.concatenate([turned.real, turned.imag], axis=2)
     return np.split(heads.astype(qkv.dtype), [num_heads, num_heads + num_kv_heads], axis=1)
 
 
@@ -87,9 +94,23 @@ def panel_rows(ids: Array, panels: Array, rows: int, vocab_start: int) -> Array:
     return embedding_gather(ids.ravel(), _table_of(panels, rows).astype(np.float32), vocab_start)
 
 
-def add_bias(x: Array, bias: Array | None, *, widen: bool = False) -> Array:
-    total = x if bias is None else _plus(x, bias)
-    return total.astype(np.float32).astype(np.float32 if widen else x.dtype)
+def norm_heads(
+    x: Array, weight: Array, first_head: int, num_heads: int, eps: float, weight_offset: float
+) -> None:
+    for start in (first_head + np.arange(num_heads)) * weight.size:
+        head = x[:, start : start + weight.size]
+        wide = head.astype(np.float64)
+        wide /= np.sqrt((wide**2).mean(axis=1, keepdims=True) + eps)
+        head[...] = wide * (weight.astype(np.float64).ravel() + weight_offset)
+
+
+def rescale(
+    x: Array, bias: Array | None, scale: float = 1.0, softcap: float = 0.0, *, widen: bool = False
+) -> Array:
+    y = _plus(x, bias) * scale
+    return (softcap * np.tanh(y / softcap) if softcap else y).astype(
+        np.float32 if widen else x.dtype
+    )
 
 
 def decay_rates(logs: Array) -> Array:

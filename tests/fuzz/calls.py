@@ -325,6 +325,10 @@ class Calls:
             block_tables=i32(self._rng.permutation(6 * width).reshape(6, width)),
         )
 
+    def windowed_attention(self):
+        call = self._pick(self.cached_attention, self.paged_attention)()
+        return call | dict(window=self._pick(1, 3, 9, 50), softcap=self._pick(None, 1.5))
+
     def linear(self):
         """Whole numbers, so that every sum is exact."""
         depth, width = self._pick(self._width(), 300), self._width()
@@ -351,10 +355,26 @@ class Calls:
     def _bias(self, width):
         return self._pick(None, self._floats(width))
 
-    def add_bias(self):
+    def rescale(self):
         width = self._width()
-        x = self._floats(self._batch, width)
-        return dict(x=x, bias=self._bias(width), widen=self._pick(False, True))
+        return dict(
+            x=self._floats(self._batch, width),
+            bias=self._bias(width),
+            scale=self._pick(1.0, 0.3),
+            softcap=self._pick(0.0, 2.0),
+            widen=self._pick(False, True),
+        )
+
+    def norm_heads(self):
+        size = self._width()
+        return dict(
+            x=self._floats(self._batch, 4 * size),
+            weight=self._floats(size),
+            first_head=self._pick(0, 1),
+            num_heads=self._pick(1, 3),
+            eps=0.01,
+            weight_offset=self._pick(0.0, 1.0),
+        )
 
     def decay_rates(self):
         return dict(logs=self._floats(self._width()))
@@ -383,6 +403,12 @@ class Calls:
             eps=0.01,
             subtract_mean=self._pick(False, True),
         )
+
+    def add_offset_norm(self):
+        return self.add_norm() | dict(weight_offset=1.0)
+
+    def split_paired_heads(self):
+        return self.split_heads() | dict(pairs_neighbours=True)
 
     def split_heads(self):
         size, heads, kv_heads = self._width(), self._pick(1, 3), self._pick(1, 2)

@@ -17,16 +17,21 @@ from tests.parity import FLOATS, OpTest, result_dtype
 
 WRAPPERS = vars(for_layers) | vars(_current) | vars(gpu)
 REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
-# `cached_attention` runs this op when it is given block tables.
-for _table in WRAPPERS, REFERENCES:
-    _table["paged_attention"] = _table["cached_attention"]
+# The names that ops run under when they are given their later arguments.
+FORMS = {
+    "paged_attention": "cached_attention",
+    "windowed_attention": "cached_attention",
+    "add_offset_norm": "add_norm",
+    "split_paired_heads": "split_heads",
+}
 # The absolute error allowed beside rounding to the dtype. All other ops are exact.
 APPROXIMATE = {
     "sample_with_logprobs": 2e-6,
     "token_logprobs": 2e-6,
     "top_k_renorm_probs": 0,
     "linear": 0,
-    "add_bias": 0,
+    "rescale": 1e-5,
+    "norm_heads": 1e-5,
     "decay_rates": 0,
     "embedding_norms": 0,
     "embedding_renorm": 0,
@@ -34,12 +39,13 @@ APPROXIMATE = {
     "selective_scan": 1e-4,
     "gated_rms_norm": 1e-5,
     "cached_attention": 1e-5,
-    "paged_attention": 1e-5,
     "rotary_angles": 1e-6,
     "activate": 1e-5,
     "add_norm": 1e-5,
     "split_heads": 1e-5,
 }
+for _table in WRAPPERS, REFERENCES, APPROXIMATE:
+    _table |= {form: _table[op] for form, op in FORMS.items()}
 # Where exact arithmetic gives no finite number, these may give any value.
 NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top_k_renorm_probs"}
 

@@ -1,5 +1,6 @@
 """Small random models in transformers, which defines what a checkpoint means."""
 
+import copy
 import functools
 
 import torch
@@ -43,6 +44,7 @@ _CONFIGS = {
     },
 }
 KINDS = list(_CONFIGS)
+_LIKE_LLAMA = _CONFIGS["llama"] | {"num_hidden_layers": 4, "hidden_size": 42, "head_dim": 12}
 
 transformers.logging.disable_progress_bar()
 # When threads share PyTorch's first call of tanh, one can be off by 1e-4 (pytorch/pytorch#188792).
@@ -51,8 +53,14 @@ torch.set_num_threads(1)
 
 def random_model(kind, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_COMMON | _CONFIGS[kind] | options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    options = copy.deepcopy(_COMMON | _CONFIGS.get(kind, _LIKE_LLAMA) | options)
+    return scrambled(transformers.AutoConfig.for_model(kind, **options))
+
+
+def scrambled(config):
+    # The other kinds of attention drop a soft cap.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().requires_grad_(False)
     # Fresh models have zero biases, unit norms and tiny weights, which would hide faults.
     for value in model.parameters():
         value += 0.2 * torch.randn_like(value)

@@ -5,6 +5,7 @@ import pytest
 import transformers
 
 from fastdeploy.checkpoints._configs import read_config
+from fastdeploy.checkpoints._families import FAMILIES
 from fastdeploy.models import load_pretrained
 from fastdeploy.network import attention_head_dim, kv_heads
 from tests.models import oracle
@@ -46,7 +47,7 @@ def test_an_edited_config(kind, removed, changes, tmp_path):
     assert load_pretrained(tmp_path).max_sequence_length == theirs.config.max_position_embeddings
 
 
-@pytest.mark.parametrize("kind", oracle.KINDS)
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_every_default_is_that_of_transformers(kind):
     def meaning(values):
         config = (spec := read_config(values)).config

@@ -113,6 +113,15 @@ CLASSES = [
     (llama_2, "llama", None),
     (llama_2, "llama", "LlamaTokenizer"),
     (llama_2, "mamba2", "LlamaTokenizerFast"),
+    (llama_2, "ernie4_5", "LlamaTokenizer"),
+    (llama_2, "phi3", "LlamaTokenizer"),
+    (llama_2, "mistral", "LlamaTokenizer"),
+    (llama_2, "gemma2", "GemmaTokenizer"),
+    (llama_2, "gemma3_text", None),
+    (byte_level, "qwen2", "LlamaTokenizerFast"),
+    (byte_level, "qwen3", None),
+    (byte_level, "smollm3", "PreTrainedTokenizerFast"),
+    (byte_level_with_start, "granite", "GPT2Tokenizer"),
 ]
 SETTINGS = [
     {},

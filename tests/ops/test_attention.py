@@ -39,6 +39,20 @@ class CachedAttentionTest(SequenceOpTests, OpTest):
             self.check_op(self.mixed_batch() | {"scale": scale})
 
     @on_backends()
+    def test_windows_and_soft_caps(self):
+        for window, softcap in [(1, None), (7, None), (64, 0.5), (None, 2.0), (10**6, None)]:
+            self.check_op(self.mixed_batch() | {"window": window, "softcap": softcap})
+
+    @on_backends()
+    def test_what_lies_before_a_window_is_not_used(self):
+        for new, past, window in (1, 4000, 100), (1, 700, 1), (70, 600, 130):
+            arguments = self.make(new, capacity=past + new) | sequences([new], [1], [past])
+            expected = self.check_op(arguments | {"window": window})
+            for name in self.states:
+                arguments[name][:, :, : past + 1 - window] = np.nan
+            self.assert_same(self.run_op(arguments | {"window": window})[0], expected)
+
+    @on_backends()
     def test_scores_far_from_zero(self):
         arguments = self.make(3, heads=1, head_size=1) | sequences([3], [0], [130])
         arguments["q"] = f32([1, -1, 1e30]).reshape(3, 1, 1)

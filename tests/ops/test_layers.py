@@ -7,9 +7,10 @@ from fastdeploy import reference
 from fastdeploy.ops.gpu.for_layers import (
     ACTIVATIONS,
     activate,
-    add_bias,
     add_norm,
     decay_rates,
+    norm_heads,
+    rescale,
     rotary_angles,
     row_checksums,
     split_heads,
@@ -18,7 +19,16 @@ from fastdeploy.reference import _layers
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i32, i64, on_backends
 
 FLOAT32 = FLOATS[0]
-OPS = activate, add_bias, add_norm, decay_rates, rotary_angles, row_checksums, split_heads
+OPS = (
+    activate,
+    add_norm,
+    decay_rates,
+    norm_heads,
+    rescale,
+    rotary_angles,
+    row_checksums,
+    split_heads,
+)
 REFERENCES = {op.__name__: getattr(_layers, op.__name__) for op in OPS}
 
 
@@ -50,11 +60,24 @@ class LayerOpsTest(OpTest):
             self.check(activate, x, bias, "gelu", tolerance=tolerance)
 
     @on_backends()
-    def test_add_bias(self):
+    def test_rescale(self):
         for dtype, layout, widen in itertools.product(FLOATS, LAYOUTS, [False, True]):
-            x = self.normal((3, 21), dtype, layout)
-            self.check(add_bias, x, self.normal(21, dtype, layout), widen=widen)
-            self.check(add_bias, x, None, widen=widen)
+            x, bias = self.normal((3, 21), dtype, layout), self.normal(21, dtype, layout)
+            self.check(rescale, x, bias, widen=widen)
+            self.check(rescale, x, None, 0.25, widen=widen)
+            self.check(rescale, x, bias, 7.3, 5.0, widen=widen, tolerance=rounding_of(dtype))
+
+    @on_backends()
+    def test_a_soft_cap_over_its_range(self):
+        x = f32([[*np.geomspace(1e-9, 1e9, 500), *np.linspace(-200, 200, 999), np.inf, -np.inf]])
+        self.check(rescale, x, None, 1.0, 30.0, tolerance=rounding_of(FLOAT32))
+
+    @on_backends()
+    def test_norm_heads(self):
+        for size, dtype, layout in itertools.product([1, 6, 40, 256], FLOATS, LAYOUTS):
+            x, weight = self.normal((3, 7 * size), dtype, layout), self.normal(size, dtype, layout)
+            for arguments in (0, 7, 1e-6, 0.0), (2, 3, 0.5, 1.0), (7, 0, 0.5, 0.0):
+                self.check(norm_heads, x, weight, *arguments, tolerance=rounding_of(dtype))
 
     @on_backends()
     def test_decay_rates_are_rounded_correctly(self):
@@ -85,6 +108,7 @@ class LayerOpsTest(OpTest):
             for arguments in [
                 (residual, update, update_bias, weight, bias, 1e-5, True),
                 (wide, update, None, weight, None, 0.5, False),
+                (wide, update, None, weight, None, 0.5, False, 1.0),
                 (residual.copy(), None, None, weight.copy(), bias, 1e-5, True),
             ]:
                 self.check(add_norm, *arguments, tolerance=rounding_of(dtype))
@@ -110,6 +134,15 @@ class LayerOpsTest(OpTest):
                 self.check(
                     split_heads, qkv.copy(), bias.copy(), cos, sin, 5, 1, tolerance=tolerance
                 )
+
+    @on_backends()
+    def test_turning_neighbours_and_part_of_a_head(self):
+        sizes = (2, 1), (7, 2), (40, 20), (64, 24), (64, 9)
+        for (size, pairs), dtype, neighbours in itertools.product(sizes, FLOATS, [False, True]):
+            qkv, bias = self.normal((3, 7 * size), dtype), self.normal(7 * size, dtype)
+            angles = self.normal((3, pairs))
+            arguments = qkv, bias, np.cos(angles), np.sin(angles), 3, 2, neighbours
+            self.check(split_heads, *arguments, tolerance=rounding_of(dtype))
 
     @on_backends()
     def test_rotary_angles_are_rounded_once_at_any_position(self):
@@ -153,7 +186,7 @@ class LayerOpsTest(OpTest):
             (add_norm, "update_bias needs an update", (x, None, weight, weight, None, 0, True)),
             (add_norm, "eps must be 0 or more", (x, None, None, weight, None, -1, True)),
             (split_heads, "qkv must have a width that its 5 heads", (x, None, None, None, 1, 2)),
-            (split_heads, "qkv must have an even head size", (x, None, angles, angles, 2, 1)),
+            (split_heads, r"cos must have shape \[2, 0 to 1\]", (x, None, angles, angles, 2, 1)),
             (split_heads, "cos and sin must be given together", (x, None, None, angles, 1, 1)),
             (split_heads, r"sin must have shape \[2, 2\]", (x, None, angles, angles[:1], 1, 1)),
             (rotary_angles, "positions .*2147483648", (i64([2**31]), weight)),

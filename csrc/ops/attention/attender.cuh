@@ -77,7 +77,8 @@ class Attender {
       const int64_t end = lesser(begin + kSegment, length);
       // Every team makes every round, since a shuffle needs the whole warp.
 #pragma unroll 1
-      for (int64_t first = begin; first < end; first += kKeysInFlight * num_teams()) {
+      for (int64_t first = greater(begin, params_.first_key(length - 1)); first < end;
+           first += kKeysInFlight * num_teams()) {
         attend_to_keys(first + team_idx(), end, own);
       }
     }
@@ -142,7 +143,9 @@ class Attender {
 #pragma unroll
       for (int i = 0; i < kKeysInFlight; ++i) {
         float& score = scores[head][i];
-        score = first + i * num_teams() < end ? score * params_.scale : -kInfinity;
+        score *= params_.scale;
+        if (params_.softcap > 0) score = soft_cap(score, params_.softcap);
+        score = first + i * num_teams() < end ? score : -kInfinity;
         highest = fmaxf(highest, score);
       }
       own[head].raise(highest);

@@ -78,6 +78,11 @@ void run(Call& call) {
       value_cache.any_array(q.dtype, key_cache.size(0), kv_heads, capacity, head_size);
   params.scale = default_scale.integer ? 1 / std::sqrt(head_size) : scale.real;
   if (!std::isfinite(params.scale)) scale.reject("must be finite, got ", scale.real);
+  const Arg &window = call.args.or_none("window"), &softcap = call.args.or_none("softcap");
+  params.window = window.given() ? window.integer_in(at_least(1)) : INT64_MAX;
+  params.softcap = softcap.real;
+  if (!std::isfinite(softcap.real) || softcap.real < 0)
+    softcap.reject("must be finite and 0 or more, got ", softcap.real);
   if (call.args.or_none("block_tables").given()) {
     read_paging(call, params);
   } else {
@@ -92,7 +97,9 @@ const RegisterOp op(
      .parameters = {tensor("q"), tensor("k"), tensor("v"), tensor("key_cache").in_place(),
                     tensor("value_cache").in_place(), tensor("cu_seqlens"), tensor("slots"),
                     tensor("past_lens"), real("scale"), flag("default_scale"),
-                    tensor("block_tables").starts_form("paged_attention")},
+                    tensor("block_tables").starts_form("paged_attention"),
+                    integer("window").optional().starts_form("windowed_attention"),
+                    real("softcap").optional()},
      .outputs = {"out"},
      .infer = infer,
      .run = run});

@@ -24,6 +24,8 @@ struct AttentionParams {
   float scale;
   AnyArray<3> out;
   Matrix<const int32_t> block_tables;  // each slot's pages, if given
+  int64_t window;                      // the most keys that a query sees, its own included
+  float softcap;                       // if positive, the bound that scores approach
   int block_shift;                     // a block has 2^this rows
 
   // A page that the cache lacks counts as the nearest that it has.
@@ -35,6 +37,11 @@ struct AttentionParams {
 
   FD_SHARED static AnyVector row_at(const AnyArray<4>& cache, Place place, int64_t head) {
     return cache[place.page][head][place.row];
+  }
+
+  // The first key that the query at this position sees.
+  FD_SHARED int64_t first_key(int64_t position) const {
+    return greater<int64_t>(position + 1 - window, 0);
   }
 
   FD_SHARED int64_t tokens() const { return q.sizes[0]; }

@@ -24,6 +24,12 @@ struct Job {
   int64_t kv_head;
 
   int64_t length() const { return piece.span.is_live() ? piece.span.position_of(piece.end) : 0; }
+
+  // Where the block begins that holds the first key of any of its queries.
+  int64_t start(const AttentionParams& params) const {
+    if (!piece.span.is_live()) return 0;
+    return params.first_key(piece.span.position_of(piece.begin)) / kBlockKeys * kBlockKeys;
+  }
 };
 
 // Where a block's keys or values lie.
@@ -86,7 +92,8 @@ class Attender {
       return;
     }
     for_each_query([&](int64_t i, int64_t token, int64_t head) {
-      softmaxes_[i] = {piece.span.position_of(token) + 1};
+      const int64_t position = piece.span.position_of(token);
+      softmaxes_[i] = {params_.first_key(position), position + 1};
       const AnyVector query = params_.q[token][head];
       for (int at = 0; at < size_; at += kLanes) {
         store_lanes(&queries_[i * kQueryStride + at], load_floats(query, at));
@@ -96,13 +103,15 @@ class Attender {
 
     const RowTiles tiles((piece.end - piece.begin) * heads_);
     BlockRows keys[2], values[2];
-    keys[0].find(params_, params_.key_cache, job, 0);
-    values[0].find(params_, params_.value_cache, job, 0);
-    for (int64_t first = 0, now = 0; first < job.length(); first += kBlockKeys, now ^= 1) {
+    const int64_t start = job.start(params_);
+    keys[0].find(params_, params_.key_cache, job, start);
+    values[0].find(params_, params_.value_cache, job, start);
+    for (int64_t first = start, now = 0; first < job.length(); first += kBlockKeys, now ^= 1) {
       const bool is_last = first + kBlockKeys >= job.length();
       const Job& upcoming = is_last ? next_job : job;
-      keys[!now].find(params_, params_.key_cache, upcoming, is_last ? 0 : first + kBlockKeys);
-      values[!now].find(params_, params_.value_cache, upcoming, is_last ? 0 : first + kBlockKeys);
+      const int64_t next = is_last ? next_job.start(params_) : first + kBlockKeys;
+      keys[!now].find(params_, params_.key_cache, upcoming, next);
+      values[!now].find(params_, params_.value_cache, upcoming, next);
       ahead_ = {{keys[!now].rows, values[!now].rows},
                 keys[!now].count,
                 0,
@@ -124,7 +133,7 @@ class Attender {
  private:
   // One query's softmax so far. Weights are relative to `peak`, the greatest score yet.
   struct Softmax {
-    int64_t length;  // the keys that it sees
+    int64_t begin, length;  // it sees the keys from the one up to the other
     float peak = kLowestScore;
     RowSum totals{};
   };
@@ -188,17 +197,40 @@ class Attender {
           [&](int row, int i) { weights[row][first + i] = tile[row][i] * params_.scale; });
       ahead_.fetch(kVectors * kLanes / 2);
     }
+    if (params_.softcap > 0) cap(weights, visible);
+    const bool is_at_edge = softmaxes_[first_row + kRows - 1].begin > first_key;
+    int hidden[kRows] = {};
+    for (int row = 0; is_at_edge && row < kRows; ++row) {
+      hidden[row] = clamped(softmaxes_[first_row + row].begin - first_key, visible[row]);
+      std::fill_n(reinterpret_cast<float*>(weights[row]), hidden[row], -kInfinity);
+    }
     float keep[kRows];
     weigh(&softmaxes_[first_row], weights, visible, keep);
 
     // A hidden key's value may be anything, NaN too, so a row stops at its own last key.
     Floats* const sums = &sums_[first_row * vectors_];
+    for (int row = 0; is_at_edge && row < kRows; ++row) {
+      mix_row(sums + row * vectors_, weights + row, keep[row], values, hidden[row], visible[row]);
+    }
+    if (is_at_edge) return;
     mix<kRows, tile_vectors(kRows, 8)>(sums, weights, keep, values, 0, visible[0]);
     for (int row = 1; row < kRows; ++row) {
-      constexpr float kAll = 1;
       if (visible[row] == visible[0]) continue;
-      mix<1, 8>(sums + row * vectors_, weights + row, &kAll, values, visible[0], visible[row]);
+      mix_row(sums + row * vectors_, weights + row, 1, values, visible[0], visible[row]);
     }
+  }
+
+  template <int kRows>
+  FD_SHARED void cap(Weights (&scores)[kRows], const int* visible) const {
+    for (int row = 0; row < kRows; ++row) {
+      for (int i = 0; i * kLanes < visible[row]; ++i)
+        scores[row][i] = soft_cap_lanes(scores[row][i], params_.softcap);
+    }
+  }
+
+  [[gnu::noinline]] void mix_row(Floats* sums, const Weights* weights, float keep,
+                                 const BlockRows& values, int begin, int end) {
+    mix<1, 8>(sums, weights, &keep, values, begin, end);
   }
 
   // Turns scores into weights, and says what part of each row's earlier sums to keep.
@@ -276,11 +308,11 @@ void copy_row(const AnyVector& from, const AnyVector& to) {
 }
 
 // The keys that the queries of one head see, all told.
-int64_t count_pairs(const Sequences& sequences) {
+int64_t count_pairs(const Sequences& sequences, int64_t window) {
   int64_t pairs = 0;
   for (int64_t i = 0; i < sequences.num_spans(); ++i) {
     const Span span = sequences.span(i);
-    pairs += span.size() * (span.past + (span.size() + 1) / 2);
+    pairs += span.size() * lesser(span.past + (span.size() + 1) / 2, window);
   }
   return pairs;
 }
@@ -311,7 +343,8 @@ void run_simd<kIsa>(const AttentionParams& params) {
     if (const auto piece = all_pieces[i]; !piece.is_empty()) pieces.push_back(piece);
   }
   const int64_t count = pieces.size();
-  const int64_t bytes = count_pairs(params.sequences) / count * params.heads_per_kv() * pair_bytes;
+  const int64_t bytes =
+      count_pairs(params.sequences, params.window) / count * params.heads_per_kv() * pair_bytes;
   parallel_for(kv_heads * count, bytes, [&](int64_t begin, int64_t end) {
     Attender attender(params, piece_tokens);
     const auto job = [&](int64_t i) { return Job{pieces[i % count], i / count}; };

@@ -23,18 +23,21 @@ void run(Call& call) {
                        .weight = weight.any_vector(kFloats, sum.cols),
                        .bias = bias.any_vector(weight.dtype, sum.cols),
                        .eps = eps.real,
+                       .weight_offset = call.args.or_none("weight_offset").real,
                        .subtracts_mean = subtract_mean.integer != 0};
   params.out = call.output().any_matrix(kFloats);
   if (residual.numel() > 0) call.launch(params);
 }
 
-const RegisterOp op({.name = "add_norm",
-                     .parameters = {tensor("residual").in_place(), tensor("update").optional(),
-                                    tensor("update_bias").optional(), tensor("weight"),
-                                    tensor("bias").optional(), real("eps"), flag("subtract_mean")},
-                     .outputs = {"out"},
-                     .infer = infer,
-                     .run = run});
+const RegisterOp op(
+    {.name = "add_norm",
+     .parameters = {tensor("residual").in_place(), tensor("update").optional(),
+                    tensor("update_bias").optional(), tensor("weight"), tensor("bias").optional(),
+                    real("eps"), flag("subtract_mean"),
+                    real("weight_offset").optional().starts_form("add_offset_norm")},
+     .outputs = {"out"},
+     .infer = infer,
+     .run = run});
 
 }  // namespace
 }  // namespace fd

@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(FD_PARAMS AddNor
     Quad<T> out;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      out.values[i] = from_float<T>((sum[i] - mean) * scale * weight[i] + bias[i]);
+      out.values[i] =
+          from_float<T>((sum[i] - mean) * scale * (weight[i] + params.weight_offset) + bias[i]);
     }
     store_quad<kWhole>(params.out.as<T>()[blockIdx.x], at, out);
   }

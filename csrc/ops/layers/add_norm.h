@@ -13,6 +13,7 @@ struct AddNormParams {
   Biased update;
   AnyVector weight, bias;
   float eps;
+  float weight_offset;  // added to each weight
   bool subtracts_mean;  // LayerNorm does, and RMSNorm does not
   AnyMatrix out;
 };

@@ -38,7 +38,8 @@ void add_and_normalise(const AddNormParams& params, int64_t row) {
   });
   const float scale = 1 / std::sqrt(variance + params.eps);
   for (int64_t at = 0; at < size; at += kLanes) {
-    const Floats scaled = (value(at) - mean) * scale * load_floats(params.weight, at);
+    const Floats weight = load_floats(params.weight, at) + params.weight_offset;
+    const Floats scaled = (value(at) - mean) * scale * weight;
     store_floats(out, at, params.bias.data ? scaled + load_floats(params.bias, at) : scaled);
   }
 }

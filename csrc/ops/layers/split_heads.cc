@@ -26,23 +26,24 @@ void run(Call& call) {
     qkv.reject("must have a width that its ", heads, " heads divide, got ", values.cols);
   }
   if (cos.given() != sin.given()) cos.reject("and sin must be given together");
-  if (cos.given() && size % 2 != 0) qkv.reject("must have an even head size to turn, got ", size);
   SplitHeadsParams params{.qkv = {values, bias.any_vector(qkv.dtype, values.cols)},
-                          .cos = cos.any_matrix(DType::kFloat32, values.rows, size / 2),
-                          .sin = sin.any_matrix(DType::kFloat32, values.rows, size / 2)};
+                          .cos = cos.any_matrix(DType::kFloat32, values.rows, {0, size / 2}),
+                          .pairs_neighbours = call.args.or_none("pairs_neighbours").integer == 1};
+  params.sin = sin.any_matrix(DType::kFloat32, values.rows, params.cos.cols);
   for (AnyArray<3>* out : {&params.q, &params.k, &params.v}) {
     *out = call.output().any_array(kFloats, kAnySize, kAnySize, kAnySize);
   }
   if (qkv.numel() > 0) call.launch(params);
 }
 
-const RegisterOp op({.name = "split_heads",
-                     .parameters = {tensor("qkv"), tensor("bias").optional(),
-                                    tensor("cos").optional(), tensor("sin").optional(),
-                                    integer("num_heads"), integer("num_kv_heads")},
-                     .outputs = {"q", "k", "v"},
-                     .infer = infer,
-                     .run = run});
+const RegisterOp op(
+    {.name = "split_heads",
+     .parameters = {tensor("qkv"), tensor("bias").optional(), tensor("cos").optional(),
+                    tensor("sin").optional(), integer("num_heads"), integer("num_kv_heads"),
+                    flag("pairs_neighbours").optional().starts_form("split_paired_heads")},
+     .outputs = {"q", "k", "v"},
+     .infer = infer,
+     .run = run});
 
 }  // namespace
 }  // namespace fd

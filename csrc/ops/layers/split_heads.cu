@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(kThreads) split_heads_kernel(FD_PARAMS SplitHe
 }  // namespace
 
 void run_cuda(const SplitHeadsParams& params, Gpu& gpu) {
-  const bool whole = params.head_size() % (2 * kQuad) == 0 && has_whole_quads(params.qkv) &&
-                     has_whole_quads(params.cos) && has_whole_quads(params.sin) &&
-                     has_whole_quads(params.q) && has_whole_quads(params.k) &&
-                     has_whole_quads(params.v);
+  const bool whole = params.head_size() % (2 * kQuad) == 0 && !params.pairs_neighbours &&
+                     has_whole_quads(params.qkv) && has_whole_quads(params.cos) &&
+                     has_whole_quads(params.sin) && has_whole_quads(params.q) &&
+                     has_whole_quads(params.k) && has_whole_quads(params.v);
   const int64_t quads = params.num_heads() * ceil_div(params.half_size(), kQuad);
   with_float_type(params.q.dtype, [&]<class T>(T) {
     launch(whole ? split_heads_kernel<T, true> : split_heads_kernel<T, false>,

@@ -17,6 +17,8 @@ def cached_attention(
     *,
     scale: float | None = None,
     block_tables: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Appends keys and values to each sequence's cache, then runs causal attention over it.
 
@@ -43,6 +45,9 @@ def cached_attention(
             L a power of two, and a slot's position p lies in the block at [slot, p // L]. Slots may
             share the blocks that this call does not write. Unchecked, an entry that is no block
             counts as the nearest that is.
+        window: A query sees only this many keys, its own included. What the earlier ones hold
+            cannot reach its result, and a call's time does not grow with them.
+        softcap: If positive, each score s becomes `softcap * tanh(s / softcap)`.
 
     Returns:
         [T, Hq, D] in the dtype of `q`.
@@ -59,4 +64,4 @@ def cached_attention(
     """
     tensors = q, k, v, key_cache, value_cache, cu_seqlens, slots, past_lens
     scaling = 1.0 if scale is None else scale, scale is None
-    return call("cached_attention", *tensors, *scaling, block_tables)[0]
+    return call("cached_attention", *tensors, *scaling, block_tables, window, softcap)[0]

@@ -31,13 +31,15 @@ def add_norm(
     bias: Tensor | None,
     eps: float,
     subtract_mean: bool,
+    weight_offset: float | None = None,
 ) -> Tensor:
     """Adds `update + update_bias` to `residual` [T, D] in place, and returns the sum normalised.
 
     That is LayerNorm if `subtract_mean`, and else RMSNorm. Everything has the dtype of `weight`,
-    but `residual` may be float32 instead.
+    but `residual` may be float32 instead. `weight_offset` is added to each weight.
     """
-    return call("add_norm", residual, update, update_bias, weight, bias, eps, subtract_mean)[0]
+    values = residual, update, update_bias, weight, bias, eps, subtract_mean, weight_offset
+    return call("add_norm", *values)[0]
 
 
 def split_heads(
@@ -47,13 +49,24 @@ def split_heads(
     sin: Tensor | None,
     num_heads: int,
     num_kv_heads: int,
+    pairs_neighbours: bool = False,
 ) -> list[Tensor]:
     """Cuts `qkv + bias`, [T, (Hq + 2 * Hkv) * D], into q [T, Hq, D], and k and v [T, Hkv, D].
 
-    Given `cos` and `sin`, float32 [T, D / 2], channels i and i + D / 2 of each query and key of
-    token t turn by the angle at [t, i].
+    Given `cos` and `sin`, float32 [T, R / 2], channels i and i + R / 2 of each query and key of
+    token t turn by the angle at [t, i]. With `pairs_neighbours`, channels 2i and 2i + 1 first move
+    to those places, which changes no product of a query and a key.
     """
-    return call("split_heads", qkv, bias, cos, sin, num_heads, num_kv_heads)
+    return call(
+        "split_heads", qkv, bias, cos, sin, num_heads, num_kv_heads, pairs_neighbours or None
+    )
+
+
+def norm_heads(
+    x: Tensor, weight: Tensor, first_head: int, num_heads: int, eps: float, weight_offset: float
+) -> None:
+    """RMSNorm in place, of some runs of D columns in `x` [T, N], by `weight` [D] + the offset."""
+    call("norm_heads", x, weight, first_head, num_heads, eps, weight_offset)
 
 
 def rotary_angles(positions: Tensor, frequencies: Tensor) -> list[Tensor]:
@@ -76,9 +89,12 @@ def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tens
     return call("panel_rows", ids, panels, rows, vocab_start)[0]
 
 
-def add_bias(x: Tensor, bias: Tensor | None, *, widen: bool = False) -> Tensor:
-    """`x + bias` for `x` [T, D], in float32 if `widen`."""
-    return call("add_bias", x, bias, widen)[0]
+def rescale(
+    x: Tensor, bias: Tensor | None, scale: float = 1.0, softcap: float = 0.0, *, widen: bool = False
+) -> Tensor:
+    """y = (x + bias) * scale for `x` [T, D], and then `softcap * tanh(y / softcap)` unless that is
+    0. The result is float32 if `widen`."""
+    return call("rescale", x, bias, scale, softcap, widen)[0]
 
 
 def decay_rates(logs: Tensor) -> Tensor:

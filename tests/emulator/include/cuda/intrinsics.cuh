@@ -46,6 +46,8 @@ inline uint32_t warp_max(uint32_t x) {
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
+inline float fast_reciprocal(float x) { return 1 / x; }
+
 inline int cluster_size() { return emulator::cluster_dim; }
 inline int cluster_rank() { return blockIdx.x % emulator::cluster_dim; }
 inline unsigned cluster_idx() { return blockIdx.x / emulator::cluster_dim; }

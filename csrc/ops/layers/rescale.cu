@@ -1,0 +1,23 @@
+#include "cuda/for_each.cuh"
+#include "cuda/math.cuh"
+#include "ops/layers/rescale.h"
+
+namespace fd {
+namespace {
+
+struct Elements : RescaleParams {
+  FD_SHARED int64_t num_items() const { return out.rows * out.cols; }
+
+  __device__ __forceinline__ void process(int64_t item) const {
+    const int64_t row = item / out.cols, col = item - row * out.cols;
+    const float value = x.values[row].real(col);
+    const float scaled = (x.bias.data ? value + x.bias.real(col) : value) * scale;
+    out[row].set_real(col, softcap > 0 ? soft_cap(scaled, softcap) : scaled);
+  }
+};
+
+}  // namespace
+
+void run_cuda(const RescaleParams& params, Gpu& gpu) { for_each_item(Elements{params}, gpu); }
+
+}  // namespace fd

@@ -1,0 +1,218 @@
+"""Every family of dense models against transformers. A new family needs a row in `ROWS`."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+
+from fastdeploy import LLM, SamplingParams
+from fastdeploy.models import load_pretrained
+from tests.distributed.launch import call_on_ranks
+from tests.emulator.device import emulated_llm
+
+ORIGINAL = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 3.0, ORIGINAL: 40, "rope_theta": 300.0}
+LONG_ROPE = {"short_factor": [1.0, 1.3, 2.1], "long_factor": [2.0, 3.0, 9.0]}
+WINDOW = {"sliding_window": 11}
+MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2, **WINDOW}
+GEMMA = {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0, **WINDOW}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+ROWS = {
+    "ernie4_5": {"use_bias": True},
+    "llama": {"rope_parameters": YARN | {"beta_fast": 4.0, "truncate": False}},
+    "llama mscale": {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen2 yarn": {"rope_parameters": YARN, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"attention_bias": True, "use_sliding_window": True, **MIXED},
+    "mistral": WINDOW,
+    "ministral": MIXED,
+    "gemma2": {"attn_logit_softcapping": 1.5, "attention_bias": True, **GEMMA},
+    "gemma3_text": {"sliding_window_pattern": 3, "rope_parameters": GEMMA_ROPES, **GEMMA},
+    "phi3": {"partial_rotary_factor": 0.5, **WINDOW},
+    "phi3 longrope": {
+        "head_dim": 7,
+        "partial_rotary_factor": 0.9,
+        "rope_parameters": {"rope_type": "longrope", **LONG_ROPE},
+        ORIGINAL: 90,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, **WINDOW},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.3,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 0.7,
+        "mlp_bias": True,
+    },
+}
+# As checkpoints were published before transformers 5: what they lack, and what they have.
+OLDER = {
+    "qwen2": (["layer_types", "rope_parameters"], {"rope_theta": 10000.0}),
+    "qwen2 yarn": (
+        ["layer_types", "rope_parameters"],
+        {"rope_theta": 300, "rope_scaling": {"type": "yarn", "factor": 3, ORIGINAL: 40}, **WINDOW},
+    ),
+    "ministral": ([], {"model_type": "mistral"}),
+    "gemma2": (["layer_types", "rope_parameters"], {}),
+    "gemma3_text": (
+        ["layer_types", "rope_parameters"],
+        {
+            "rope_theta": 900,
+            "rope_local_base_freq": 70,
+            "rope_scaling": {"rope_type": "linear", "factor": 3},
+            "sliding_window_pattern": 3,
+        },
+    ),
+    "phi3 longrope": (
+        ["rope_parameters"],
+        {"rope_scaling": {"type": "su", **LONG_ROPE}, "partial_rotary_factor": 0.9},
+    ),
+    "smollm3": (["layer_types", "no_rope_layers"], {}),
+}
+# Between them they have every option of a dense layer.
+VARIED = ["ernie4_5", "gemma2", "gemma3_text", "phi3 longrope", "granite"]
+PROMPT = np.random.default_rng(0).integers(1, 260, 70).tolist()
+PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    from tests.models import oracle  # the ranks import this module, and need no transformers
+
+    return oracle
+
+
+@pytest.fixture
+def saved(row, oracle, tmp_path):
+    theirs = oracle.random_model(row.split()[0], **ROWS[row])
+    theirs.save_pretrained(tmp_path)
+    return tmp_path, theirs
+
+
+def scores_of(result):
+    return [each.logprob for each in result.prompt_logprobs[1:] + result.outputs.logprobs]
+
+
+def assert_matches(result, theirs):
+    import torch
+
+    ids = torch.tensor([PROMPT + result.outputs.token_ids])
+    expected = theirs(ids).logits[0, :-1].log_softmax(-1).gather(1, ids.T[1:])[:, 0]
+    np.testing.assert_allclose(scores_of(result), expected, rtol=0, atol=5e-4)
+
+
+def generate(folder, **options):
+    return LLM(folder, max_num_batched_tokens=27, **options).generate(PROMPT, PARAMS)[0]
+
+
+def test_every_family_has_a_row(oracle):
+    from fastdeploy.checkpoints._families import FAMILIES
+
+    assert {row.split()[0] for row in ROWS} | {*oracle.KINDS} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_log_probabilities(saved):
+    folder, theirs = saved
+    assert_matches(result := generate(folder), theirs)
+    # The same bits in a batch, after a shared prefix, and with drafts.
+    llm = LLM(folder, num_draft_tokens=2, draft_model=folder)
+    llm.generate(PROMPT[:65], PARAMS)
+    crowded = llm.generate([PROMPT[5:], PROMPT, PROMPT[:3]], PARAMS)[1]
+    assert scores_of(crowded) == scores_of(result)
+
+
+@pytest.mark.parametrize("row", OLDER)
+def test_older_spellings(row, saved):
+    from tests.models.test_checkpoints import edit_config
+
+    (folder, theirs), (removed, changes) = saved, OLDER[row]
+    edit_config(folder, "dtype", *removed, torch_dtype="float32", **changes)
+    assert_matches(generate(folder), theirs)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_paddle_model_is_saved_as_its_family(row, saved, tmp_path):
+    import transformers
+
+    folder, theirs = saved
+    LLM(load_pretrained(folder)).save_pretrained(tmp_path / "copy")
+    assert_matches(result := generate(tmp_path / "copy"), theirs)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    copy = load(tmp_path / "copy", attn_implementation="eager").requires_grad_(False)
+    assert_matches(result, copy)
+
+
+@pytest.mark.parametrize("row", ["gemma2"])
+def test_a_mask_with_a_window_and_a_cap(saved):
+    import torch
+
+    (folder, theirs), kept = saved, np.ones((1, len(PROMPT)), bool)
+    kept[0, [2, 30, 31]] = False
+    expected = theirs(torch.tensor([PROMPT]), attention_mask=torch.tensor(kept)).logits
+    hidden = paddle.to_tensor(~kept[:, None, None])
+    logits = load_pretrained(folder)(paddle.to_tensor([PROMPT]), attention_mask=hidden)
+    np.testing.assert_allclose(logits.numpy(), expected, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("row", VARIED)
+def test_on_the_cuda_kernels(saved):
+    folder, theirs = saved
+    llm = emulated_llm(folder, dtype="float32", max_num_batched_tokens=66)
+    assert_matches(llm.generate(PROMPT, PARAMS)[0], theirs)
+
+
+def generate_split(folder):
+    return generate(folder, tensor_parallel_size=dist.get_world_size())
+
+
+@pytest.mark.parametrize("row", VARIED)
+def test_on_two_ranks(saved):
+    folder, theirs = saved
+    for result in call_on_ranks(generate_split, folder, size=2):
+        assert_matches(result, theirs)
+
+
+@pytest.mark.parametrize("row", ["phi3 longrope"])
+def test_longrope_ends_at_its_original_context(saved):
+    with pytest.raises(ValueError, match="90"):
+        LLM(saved[0]).generate(PROMPT * 2, PARAMS)
+    with pytest.raises(ValueError, match=r"position_ids must lie in \[0, 90\)"):
+        load_pretrained(saved[0])(paddle.to_tensor([PROMPT * 2]))
+
+
+def test_the_text_model_beside_a_vision_tower(oracle, tmp_path):
+    import transformers
+
+    text = oracle.random_model("gemma3_text", **WINDOW).config.to_dict()
+    sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=1)
+    vision = sizes | dict(image_size=8, patch_size=4)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    (theirs := oracle.scrambled(config)).save_pretrained(tmp_path)
+    assert_matches(generate(tmp_path), theirs)
+    LLM(tmp_path).save_pretrained(tmp_path / "text")
+    assert_matches(generate(tmp_path / "text"), theirs)
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "message"),
+    [
+        ("qwen3", {"model_type": "qwen3_moe"}, "model_type must be .*ernie4_5.*got 'qwen3_moe'"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "layer_types .*chunked_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must be a list with"),
+        ("qwen3", {"use_sliding_window": False}, "layer_types .*got 'sliding_attention'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling must be from"),
+        ("mistral", {"sliding_window": -1}, "sliding_window must be 1 or more"),
+    ],
+)
+def test_what_is_not_implemented_is_named(saved, changes, message):
+    from tests.models.test_checkpoints import edit_config
+
+    edit_config(saved[0], **changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(saved[0])
