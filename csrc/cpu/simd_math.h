@@ -124,9 +124,11 @@ FD_SHARED Floats exp_lanes(Floats x) {
 
 FD_SHARED Floats silu_lanes(Floats x) { return x / (1 + exp_lanes(-x)); }
 
-// cap * tanh(x / cap), to within a few roundings of `cap`.
+// cap * tanh(x / cap). Near 0 the form with e^x would cancel, so a series takes over.
 FD_SHARED Floats soft_cap_lanes(Floats x, float cap) {
-  return cap - 2 * cap / (1 + exp_lanes(x * (2 / cap)));
+  const Floats y = x * (1 / cap), square = y * y;
+  const Floats series = polynomial(square, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1.f);
+  return square < 1 / 16.f ? x * series : cap - 2 * cap / (1 + exp_lanes(2 * y));
 }
 
 // log(1 + e^x), as max(x, 0) + log(1 + u) for u = e^-|x|. That log is 2 atanh(u / (2 + u)), whose

@@ -9,9 +9,11 @@ __device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.4426
 
 __device__ __forceinline__ float silu(float x) { return x / (1 + fast_exp(-x)); }
 
-// cap * tanh(x / cap), to within a few roundings of `cap`.
+// cap * tanh(x / cap). Near 0 the form with e^x would cancel, so a series takes over.
 __device__ __forceinline__ float soft_cap(float x, float cap) {
-  return cap - 2 * cap * fast_reciprocal(1 + fast_exp(2 * x * fast_reciprocal(cap)));
+  const float y = x * fast_reciprocal(cap), square = y * y;
+  const float series = 1 + square * (-1 / 3.f + square * (2 / 15.f - square * (17 / 315.f)));
+  return square < 1 / 16.f ? x * series : cap - 2 * cap * fast_reciprocal(1 + fast_exp(2 * y));
 }
 
 }  // namespace fd

@@ -107,7 +107,7 @@ def norm_heads(
 def rescale(
     x: Array, bias: Array | None, scale: float = 1.0, softcap: float = 0.0, *, widen: bool = False
 ) -> Array:
-    y = _plus(x, bias) * scale
+    y = (x.astype(np.float64) if bias is None else _plus(x, bias)) * scale
     return (softcap * np.tanh(y / softcap) if softcap else y).astype(
         np.float32 if widen else x.dtype
     )
