@@ -11,6 +11,7 @@ import paddle.distributed as dist
 from .._binding import Tensor
 from . import collectives
 from .agreement import Agreement
+from .holders import other_holder
 from .lookup_checks import read_integer
 from .pieces import copy, cut, is_empty
 from .sharded_lookup import sharded_lookup
@@ -20,6 +21,8 @@ from .sharded_tensor import (
     ShardedTensor,
     read_placement,
 )
+from .shares import holding_of
+from .split_layer import require_hooks
 
 
 def shard_parameter(
@@ -32,7 +35,8 @@ def shard_parameter(
     """Splits an embedding table over ranks. Every rank of the group calls this.
 
     Afterwards the attribute is a `ShardedTensor`, and the module gives what it gave before, for
-    each rank's own ids. Make the optimiser after this call. On an error no rank's module changes.
+    each rank's own ids. A table that another layer or an optimiser holds is refused. On an error
+    no rank's module changes.
 
     Args:
         module: A `fastdeploy.layers.Embedding`, a `paddle.nn.Embedding`, or any layer that passes
@@ -47,11 +51,13 @@ def shard_parameter(
         weight = _read_table(module, param_name)
         layout = _read_layout(weight, sharding_spec, group)
         source = _rank_in(group, "src_rank", read_integer("shard_parameter: src_rank", src_rank))
+        require_hooks(collectives.size(group), not weight.stop_gradient)
+        _check_unshared(module, param_name, weight)
         agreement.require_same(sharding=layout, dtype=weight.dtype, src_rank=source)
 
     local = _scatter(weight.detach(), layout, source, group)
     delattr(module, param_name)
-    setattr(module, param_name, ShardedTensor(local, not weight.stop_gradient, layout, group))
+    setattr(module, param_name, ShardedTensor(local, weight, layout, group))
     if _is_paddles_embedding(module):
         module.forward = types.MethodType(_forward_as_paddle, module)
     _warn_of_other_device(sharding_spec, local)
@@ -65,6 +71,8 @@ def _read_table(module: paddle.nn.Layer, name: str) -> Tensor:
     weight = dict(module.named_parameters(include_sublayers=False)).get(name)
     if weight is None:
         raise ValueError(f"shard_parameter: {type(module).__name__} has no parameter {name!r}")
+    if holding_of(weight):
+        raise ValueError(f"shard_parameter: {name} is sharded already")
     if weight.ndim != 2:
         raise ValueError(f"shard_parameter: {name} must be [V, D], got {list(weight.shape)}")
     if weight.dtype not in (paddle.float32, paddle.float16, paddle.bfloat16):
@@ -76,6 +84,24 @@ def _read_table(module: paddle.nn.Layer, name: str) -> Tensor:
         if _is_paddles_embedding(module) and getattr(module, f"_{option}", False):
             raise ValueError(f"shard_parameter: an embedding with {option}=True cannot be sharded")
     return weight
+
+
+def _check_unshared(module: paddle.nn.Layer, name: str, weight: Tensor) -> None:
+    """Any other holder would be left with the whole table, which no lookup uses or trains."""
+    if (holder := other_holder(weight, module)) is None:
+        return
+    kind = type(holder).__name__
+    if isinstance(holder, paddle.DataParallel):
+        raise ValueError(f"shard_parameter: {name} is inside a {kind} already. Shard it first")
+    if isinstance(holder, paddle.nn.Layer):
+        raise ValueError(
+            f"shard_parameter: {name} is tied to a tensor of a layer {kind}, and sharding would "
+            "untie them. Give that layer a copy, or use this one layer for both lookups"
+        )
+    raise ValueError(
+        f"shard_parameter: an optimiser {kind} holds {name}, and would never train its shard. "
+        "Make the optimiser after sharding, and delete any earlier one first"
+    )
 
 
 def _read_layout(weight: Tensor, spec: ChunkShardingSpec, group: collectives.Group) -> Layout:

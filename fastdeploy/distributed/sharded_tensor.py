@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import paddle
 from paddle.base.framework import EagerParamBase
 
 from .._binding import Tensor
 from . import collectives
 from .lookup_checks import read_integer
 from .pieces import chunk
+from .shares import Share
+from .split_layer import SplitLayer
 
 _PLACEMENT = re.compile(r"rank:(\d+)(?:/(cpu|(?:gpu|cuda):\d+))?")
+# What a `ParamAttr` leaves on a parameter, but for its name, which must be unique.
+_TRAINING_SETTINGS = "trainable", "optimize_attr", "regularizer", "need_clip", "do_model_average"
 
 
 @dataclass(frozen=True)
@@ -75,16 +79,20 @@ class Shard(NamedTuple):
     offsets: tuple[int, int]  # of its first element in the whole table
 
 
-class ShardedTensor(paddle.nn.Layer):
+class ShardedTensor(SplitLayer):
     """What `shard_parameter` leaves in place of a table.
 
     It is a layer whose one parameter, `local`, is this rank's chunk. So optimisers and
     `state_dict` find the chunk, and no op can mistake it for the whole.
     """
 
-    def __init__(self, local: Tensor, trainable: bool, layout: Layout, group: collectives.Group):
+    def __init__(self, local: Tensor, table: Tensor, layout: Layout, group: collectives.Group):
+        """`local` is the chunk's values. It trains as the parameter `table` did."""
         super().__init__()
-        self.local = EagerParamBase.from_tensor(local, trainable=trainable)
+        settings = {name: copy.copy(getattr(table, name)) for name in _TRAINING_SETTINGS}
+        self.local = EagerParamBase.from_tensor(local, **settings)
+        share = Share(layout.shape, layout.dim, (layout.span(collectives.rank(group)),))
+        self.hold("local", share, collectives.size(group), group)
         self._layout = layout
         self._group = group
 

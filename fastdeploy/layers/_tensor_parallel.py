@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 
-import paddle
 from paddle.base.framework import EagerParamBase
 
 from .._binding import Tensor
 from ..distributed import collectives
 from ..distributed.agreement import Agreement, describe
 from ..distributed.pieces import chunk, copy, pad_rows
+from ..distributed.shares import Share
+from ..distributed.split_layer import SplitLayer
 from ..ops.gpu.lookup_gradient import apply_linear, gather, needs_gradient
 from ._weights import Weights
 
 
-class TensorParallelEmbedding(paddle.nn.Layer):
+class TensorParallelEmbedding(SplitLayer):
     """The layer of this name in text-generation-inference, on Paddle.
 
     Args:
@@ -36,9 +37,12 @@ class TensorParallelEmbedding(paddle.nn.Layer):
         self.process_group = weights.process_group
         self.reduce = reduce
         with self._agreement() as agreement:
-            rows, span = _read_block(f"{prefix}.weight", weights, agreement)
+            rows, share = _read_block(f"{prefix}.weight", weights, agreement)
+        (span,) = share.spans
         self.min_id, self.max_id, self.null_idx = span.start, span.stop, len(span)
         self.weight = EagerParamBase.from_tensor(pad_rows(rows.detach(), len(span) + 1))
+        group = getattr(self.process_group, "paddle_group", None)
+        self.hold("weight", share, self.process_group.size(), group)
 
     def forward(self, ids: Tensor) -> Tensor:
         """`ids.shape + [D]`. An id that no rank holds, a negative one too, gives a zero row."""
@@ -72,7 +76,7 @@ class TensorParallelEmbedding(paddle.nn.Layer):
         return Agreement("TensorParallelEmbedding", self._paddle_group())
 
 
-def _read_block(name: str, weights: Weights, agreement: Agreement | None) -> tuple[Tensor, range]:
+def _read_block(name: str, weights: Weights, agreement: Agreement | None) -> tuple[Tensor, Share]:
     shape = list(weights.get_shape(name))
     if len(shape) != 2:
         raise ValueError(f"TensorParallelEmbedding: {name} must be [V, D], got {shape}")
@@ -85,4 +89,4 @@ def _read_block(name: str, weights: Weights, agreement: Agreement | None) -> tup
         )
     if agreement is not None:
         agreement.require_same(shape=shape, dtype=rows.dtype)
-    return rows, span
+    return rows, Share(tuple(shape), 0, (span,), padding=1)

@@ -16,6 +16,8 @@ from .._binding.paddle_device import require_gpu
 from ..devices import Device
 from ..devices.paddle import device_of, without_auto_cast
 from ..distributed.agreement import describe
+from ..distributed.shares import RECORD
+from ..distributed.state_dicts import fitted
 from ..network import Step
 from ..ops.gpu import token_logprobs
 from ._inference_params import InferenceParams
@@ -106,15 +108,19 @@ class LanguageModel(Layer, network.Model):
     ) -> tuple[list[str], list[str]]:
         """Copies in tensors or NumPy arrays, or raises ValueError having changed nothing.
 
-        Returns the missing keys and the unexpected ones. If `strict`, there must be neither.
+        Returns the missing keys and the unexpected ones. If `strict`, there must be neither. A
+        model that is split over ranks takes its own part of a dense state dict.
         """
         own = self.state_dict()
+        state_dict = fitted(own, state_dict)
         missing = [name for name in own if name not in state_dict]
         unexpected = [name for name in state_dict if name not in own]
         if strict and (missing or unexpected):
             raise ValueError(f"state_dict has missing keys {missing} and unexpected {unexpected}")
         values = {}
         for name in own.keys() - missing:
+            if name.endswith(RECORD):
+                continue
             value, shape = state_dict[name], list(own[name].shape)
             if list(getattr(value, "shape", ())) != shape:
                 got = list(value.shape) if hasattr(value, "shape") else type(value).__name__

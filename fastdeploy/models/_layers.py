@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,6 +13,9 @@ from paddle.base.framework import EagerParamBase
 from .. import network
 from .._binding import Tensor
 from ..devices.paddle import find
+from ..distributed import collectives
+from ..distributed.shares import Share
+from ..distributed.split_layer import SplitLayer
 from ..network import Part, TransformerConfig, Weight
 from ..ops.gpu import embedding_gather
 from ..ops.gpu.for_layers import linear
@@ -23,7 +25,7 @@ Values = Callable[[str, Weight], Tensor]
 LAYERS: dict[type[Part], type[Layer]] = {}
 
 
-class Layer(nn.Layer):
+class Layer(SplitLayer):
     """A subclass also inherits the part that it stands for."""
 
     part: ClassVar[type[Part]]
@@ -51,6 +53,15 @@ class Layer(nn.Layer):
                 value = _layer_of(value, values, f"{path}{name}.")
             if name != "device":  # a layer is wherever its parameters are
                 setattr(self, name, value)
+        for name, weight in part.weights.items():
+            if share := _share_of(weight):
+                self.hold(name, share, collectives.size())
+
+
+def _share_of(weight: Weight) -> Share | None:
+    """None for a weight that this rank holds whole."""
+    share = Share(weight.shape, weight.axis, tuple(weight.spans or ()))
+    return None if not share.spans or share.is_whole else share
 
 
 def _layer_of(part: Part, values: Values, path: str) -> nn.Layer:
@@ -74,9 +85,8 @@ def first_values(config: TransformerConfig, name: str, weight: Weight) -> Tensor
     else:
         values = paddle._C_ops.uniform(shape, paddle.float32, first, second, 0, place)
         values = then(values) if then else values
-    if weight.spans and sum(map(len, weight.spans)) < shape[weight.axis]:
-        own = paddle.to_tensor([*itertools.chain(*weight.spans)], place=place)
-        values = values.index_select(own, weight.axis)
+    if share := _share_of(weight):
+        values = values.index_select(paddle.to_tensor(share.indices(), place=place), share.axis)
     return values.astype(weight.dtype)
 
 

@@ -16,6 +16,7 @@ from .._binding import Tensor
 from .._binding.paddle_ops import is_unshared
 from ..devices import dtype_of
 from ..devices.paddle import device_of
+from ..distributed.shares import RECORD
 from ..network import Model, Part, Weight, prepared
 from ..ops.gpu.for_layers import row_checksums
 from ._language_model import LanguageModel
@@ -135,7 +136,8 @@ def _is_stock(model: LanguageModel) -> bool:
     kinds = {nn.LayerList, *LAYERS.values()}
     return not model._parameters and all(
         type(layer) in kinds
-        and not (layer._forward_pre_hooks or layer._forward_post_hooks or layer._buffers)
+        and not (layer._forward_pre_hooks or layer._forward_post_hooks)
+        and all(name.endswith(RECORD) for name in layer._buffers)
         and "forward" not in vars(layer).keys() | vars(type(layer))
         for path, layer in _walk(model)
         if path

@@ -167,6 +167,16 @@ class SameAsDenseTest(unittest.TestCase):
                 ids, order = random_ids([[4]] * group.nranks, 7), group.ranks[::-1]
                 check_against_dense(dim, order, ids, random_table(7, 5), group, max_norm=1.0)
 
+    @on_ranks
+    def test_a_group_clips_together_and_data_parallel_may_not_span_groups(self):
+        groups = [new_group(ranks) for ranks in ([0, 2], [1, 3])]
+        group, layer = groups[dist.get_rank() % 2], Embedding(4, 2)
+        shard_parameter(layer, "weight", ChunkShardingSpec(0, group.ranks), group.ranks[0], group)
+        layer(paddle.to_tensor([dist.get_rank()])).sum().backward()
+        self.assertAlmostEqual(paddle.nn.utils.clip_grad_norm_(layer.parameters(), 1).item(), 2, 5)
+        with self.assertRaisesRegex(ValueError, "cannot train weight.local, which is split"):
+            paddle.DataParallel(layer)
+
     def test_one_process_needs_no_launch(self):
         for dim in [0, -1]:
             check_against_dense(dim, [0], random_ids([[4]], 7), random_table(7, 5), max_norm=1.0)
@@ -215,7 +225,7 @@ class ShardParameterTest(unittest.TestCase):
         self.assertEqual(layer.weight.shape, [13, 2])
         self.assertEqual(shard.tensor.shape, [[4, 4, 1, 4][rank], 2])
         self.assertEqual(shard.offsets, ([4, 8, 12, 0][rank], 0))
-        self.assertEqual(list(layer.state_dict()), ["weight.local"])
+        self.assertEqual(list(layer.state_dict()), ["weight.local", "weight.local@part"])
         self.assertIs(layer.parameters()[0], shard.tensor)
         self.assertTrue(layer(paddle.to_tensor([1])).stop_gradient)
 
