@@ -20,6 +20,21 @@ def hook_set_state_dict(around: Around) -> bool:
     return _wrap_function(getattr(paddle.nn.Layer, "set_state_dict", None), parameters, around)
 
 
+def hook_optimizer_state(save: Around, load: Around) -> bool:
+    """They stand around every optimiser's `state_dict` and `set_state_dict`."""
+    kind = paddle.optimizer.Optimizer
+    return _wrap_function(getattr(kind, "state_dict", None), ["self"], save) and _wrap_function(
+        getattr(kind, "set_state_dict", None), ["self", "state_dict"], load
+    )
+
+
+def traced_program_kinds() -> tuple[type, ...]:
+    """Their objects keep the parameters that `to_static` saw. Empty if Paddle has moved them."""
+    names = "partial_program", "pir_partial_program"
+    modules = [getattr(paddle.jit.dy2static, name, None) for name in names]
+    return tuple(filter(None, (getattr(each, "PartialProgramLayer", None) for each in modules)))
+
+
 def hook_data_parallel(check: Callable[[paddle.nn.Layer, Any], None]) -> bool:
     """`check(layers, group)` runs before a `DataParallel` sends anything."""
 

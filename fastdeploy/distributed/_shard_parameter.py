@@ -35,8 +35,8 @@ def shard_parameter(
     """Splits an embedding table over ranks. Every rank of the group calls this.
 
     Afterwards the attribute is a `ShardedTensor`, and the module gives what it gave before, for
-    each rank's own ids. A table that another layer or an optimiser holds is refused. On an error
-    no rank's module changes.
+    each rank's own ids. A table that another layer, an optimiser or a traced program holds is
+    refused. On an error no rank's module changes.
 
     Args:
         module: A `fastdeploy.layers.Embedding`, a `paddle.nn.Embedding`, or any layer that passes
@@ -91,6 +91,11 @@ def _check_unshared(module: paddle.nn.Layer, name: str, weight: Tensor) -> None:
     if (holder := other_holder(weight, module)) is None:
         return
     kind = type(holder).__name__
+    if isinstance(holder, paddle.optimizer.Optimizer):
+        raise ValueError(
+            f"shard_parameter: an optimiser {kind} holds {name}, and would never train its shard. "
+            "Make the optimiser after sharding, and delete any earlier one first"
+        )
     if isinstance(holder, paddle.DataParallel):
         raise ValueError(f"shard_parameter: {name} is inside a {kind} already. Shard it first")
     if isinstance(holder, paddle.nn.Layer):
@@ -98,10 +103,7 @@ def _check_unshared(module: paddle.nn.Layer, name: str, weight: Tensor) -> None:
             f"shard_parameter: {name} is tied to a tensor of a layer {kind}, and sharding would "
             "untie them. Give that layer a copy, or use this one layer for both lookups"
         )
-    raise ValueError(
-        f"shard_parameter: an optimiser {kind} holds {name}, and would never train its shard. "
-        "Make the optimiser after sharding, and delete any earlier one first"
-    )
+    raise ValueError(f"shard_parameter: a traced program holds {name} already. Shard it first")
 
 
 def _read_layout(weight: Tensor, spec: ChunkShardingSpec, group: collectives.Group) -> Layout:

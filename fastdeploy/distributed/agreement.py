@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 import numpy as np
+import paddle
 
 from .._binding import Tensor
 from .._binding.paddle_device import wrap
@@ -34,6 +35,11 @@ class Agreement:
     def __init__(self, name: str, group: collectives.Group = None) -> None:
         collectives.rank(group)  # an outsider can tell no one, so it raises alone
         self._is_alone = collectives.size(group) == 1
+        if not (self._is_alone or paddle.in_dynamic_mode()):
+            raise RuntimeError(
+                f"{name} waits for other ranks, so it cannot be part of a traced program. "
+                "Call it outside the traced function, or pass full_graph=False to to_static"
+            )
         self._name = name
         self._group = group
         self._settings = {"the call": name}
@@ -96,12 +102,13 @@ class Agreement:
         )
 
 
-def describe(integers: Tensor | None) -> str | None:
-    """Stands for a tensor in `require_same`. On a GPU this waits for it."""
-    if integers is None:
+def describe(tensor: Tensor | None) -> str | None:
+    """Stands for a tensor or an array in `require_same`. On a GPU this waits for it."""
+    if tensor is None:
         return None
-    checksum = zlib.crc32(integers.numpy().astype(np.int64).tobytes())
-    return f"shape {list(integers.shape)} with checksum {checksum:08x}"
+    array = tensor.numpy() if isinstance(tensor, paddle.Tensor) else tensor
+    checksum = zlib.crc32((array.astype(np.int64) if array.dtype.kind == "i" else array).tobytes())
+    return f"shape {list(array.shape)} with checksum {checksum:08x}"
 
 
 def _report(error: BaseException | None) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""Finds the layers and optimisers that hold a parameter. Paddle keeps no list of them."""
+"""Finds the layers, optimisers and traced programs that hold a parameter. Paddle lists none."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from .._binding import Tensor
+from .._binding import Tensor, paddle_hooks
 
 # An optimiser's attributes, its groups, a group, and the group's parameters.
 _DEPTH = 4
@@ -28,7 +28,7 @@ def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
 
 
 def other_holder(weight: Tensor, module: paddle.nn.Layer) -> Any:
-    """A layer or an optimiser that would go on using `weight` if `module` replaced it, or None."""
+    """One that would go on using `weight` if `module` replaced it, or None."""
     if _find(weight, module) is None:
         return None
     gc.collect()  # it may have been dropped already
@@ -36,7 +36,7 @@ def other_holder(weight: Tensor, module: paddle.nn.Layer) -> Any:
 
 
 def _find(weight: Tensor, module: paddle.nn.Layer) -> Any:
-    kinds = paddle.nn.Layer, paddle.optimizer.Optimizer
+    kinds = paddle.nn.Layer, paddle.optimizer.Optimizer, *paddle_hooks.traced_program_kinds()
     objects, address = gc.get_objects(), weight.data_ptr()
     # By type, since `isinstance` would run code of the objects' own.
     found = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 
 from .._binding import Tensor
 from ..ops.gpu.sampling import all_options, call_sampler
 from . import collectives
-from .agreement import Agreement
+from .agreement import Agreement, describe
+from .pieces import cut
 
 # Up to this top_k, ranks send their first keys in one round. Beyond it they search by counting.
 _MOST_KEYS = 256
 _PENDING = -2  # as in csrc/ops/sampling/shard.h
 
 # These act only on a rank's own columns. All other options steer the rounds.
-_LISTS = {"prompt_ids", "output_ids", "token_ids", "bias_ids", "bias_values", "bitmask"}
+_LISTS = "prompt_ids", "output_ids", "token_ids", "bias_ids", "bias_values", "bitmask"
 
 
 def sample(
@@ -58,6 +60,8 @@ def sample(
         num_keys = _keys_needed(steering["top_k"])
         first_reply = step()
         agreement.require_same(rows=len(first_reply), **steering)
+        if collectives.size(group) > 1 and len(first_reply):
+            agreement.require_same(**_describe_lists(options, steering))
         agreement.share(
             min(vocab_start, vocab_size), min(vocab_start + local_logits.shape[1], vocab_size)
         )
@@ -82,6 +86,17 @@ def sample(
 
 def _plain(value: Any) -> Any:
     return value.flatten().tolist() if isinstance(value, paddle.Tensor) else value
+
+
+def _describe_lists(options: dict[str, Any], steering: dict[str, Any]) -> dict[str, str | None]:
+    """Ranks with different lists would each apply their own to a part of the vocabulary."""
+    lists = {name: options[name] for name in _LISTS}
+    if (ids := lists["token_ids"]) is not None:
+        # What follows a row's tokens is not read, so it may differ.
+        ends = np.add(steering["prompt_lens"] or 0, steering["output_lens"] or 0).reshape(-1, 1)
+        used = range(int(np.clip(ends.max(), 0, ids.shape[1])))
+        lists["token_ids"] = np.where(np.array(used) < ends, cut(ids, used, 1).numpy(), -1)
+    return {name: describe(value) for name, value in lists.items()}
 
 
 def _keys_needed(top_k: Any) -> int:

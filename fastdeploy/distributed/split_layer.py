@@ -16,6 +16,10 @@ from .shares import RECORD, Holding, Share
 
 _IS_HOOKED = {
     "Layer.set_state_dict": paddle_hooks.hook_set_state_dict(state_dicts.set_fitted),
+    "Optimizer.state_dict": paddle_hooks.hook_optimizer_state(
+        training.save_state, training.load_state
+    ),
+    "to_static": bool(paddle_hooks.traced_program_kinds()),
     "DataParallel": paddle_hooks.hook_data_parallel(training.check_data_parallel),
     "grad_clip": paddle_hooks.hook_gradient_clips(training.clip_pairs),
     "clip_grad_norm_": paddle_hooks.hook_clip_grad_norm(training.clip_in_place),

@@ -7,7 +7,7 @@ table's. Whatever it does to that number is then done to the shard's gradient.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
@@ -18,7 +18,7 @@ from . import collectives
 from .agreement import Agreement
 from .holders import tensors_of
 from .pieces import copy, is_empty, zeros_like
-from .shares import holding_of, is_split
+from .shares import RECORD, Share, holding_of, is_split
 
 Pairs = list[tuple[Tensor, Tensor]]  # of a parameter and its gradient
 
@@ -98,6 +98,34 @@ def check_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> No
 
 def _members(group: collectives.Group) -> list[int]:
     return list(range(dist.get_world_size())) if group is None else group.ranks
+
+
+def save_state(state_dict: Callable[..., dict[str, Any]], optimizer: Any) -> dict[str, Any]:
+    """Adds the record of each split parameter for which the optimiser remembers something."""
+    state = state_dict(optimizer)
+    keys = [*state, *(f"{name}_" for name in state.get("master_weights", ()))]
+    for name, share in _shares_of(optimizer).items():
+        if any(key.startswith(f"{name}_") for key in keys):
+            state = state | {name + RECORD: paddle.to_tensor(share.record(), place="cpu")}
+    return state
+
+
+def load_state(set_state_dict: Callable[..., Any], optimizer: Any, state: Mapping[str, Any]) -> Any:
+    if not (records := [key for key in state if key.endswith(RECORD)]):
+        return set_state_dict(optimizer, state)
+    for name, share in _shares_of(optimizer).items():
+        key = name + RECORD
+        if key in records and (saved := Share.from_record(key, state[key])) != share:
+            raise ValueError(
+                f"the optimiser's state for {name} is for {saved}, but this rank holds {share}. "
+                "Have each rank save and load a file of its own"
+            )
+    return set_state_dict(optimizer, {key: state[key] for key in state if key not in records})
+
+
+def _shares_of(optimizer: Any) -> dict[str, Share]:
+    holdings = {each.name: holding_of(each) for each in tensors_of(optimizer) if is_split(each)}
+    return {name: holding.share for name, holding in holdings.items() if holding}
 
 
 def check_optimizer(optimizer: Any) -> None:

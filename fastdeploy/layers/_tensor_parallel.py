@@ -36,7 +36,7 @@ class TensorParallelEmbedding(SplitLayer):
         super().__init__()
         self.process_group = weights.process_group
         self.reduce = reduce
-        with self._agreement() as agreement:
+        with self._agreement() if self._is_summed else contextlib.nullcontext() as agreement:
             rows, share = _read_block(f"{prefix}.weight", weights, agreement)
         (span,) = share.spans
         self.min_id, self.max_id, self.null_idx = span.start, span.stop, len(span)
@@ -46,11 +46,19 @@ class TensorParallelEmbedding(SplitLayer):
 
     def forward(self, ids: Tensor) -> Tensor:
         """`ids.shape + [D]`. An id that no rank holds, a negative one too, gives a zero row."""
+        return self._summed_rows(ids) if self._is_summed else self._own_rows(ids)
+
+    @property
+    def _is_summed(self) -> bool:
+        return self.reduce and self.process_group.size() > 1
+
+    def _own_rows(self, ids: Tensor) -> Tensor:
+        # `max_id` is the one id that lands on the zero row.
+        return gather(ids, self.weight, self.min_id, padding_idx=self.max_id)
+
+    def _summed_rows(self, ids: Tensor) -> Tensor:
         with self._agreement() as agreement:
-            # `max_id` is the one id that lands on the zero row.
-            rows = gather(ids, self.weight, self.min_id, padding_idx=self.max_id)
-            if agreement is None:
-                return rows
+            rows = self._own_rows(ids)
             # Different ids would be summed into rows of nobody's, with no other sign.
             agreement.require_same(ids=describe(ids))
         group = self._paddle_group()
@@ -70,9 +78,7 @@ class TensorParallelEmbedding(SplitLayer):
             )
         return group
 
-    def _agreement(self) -> contextlib.AbstractContextManager[Agreement | None]:
-        if not self.reduce or self.process_group.size() == 1:
-            return contextlib.nullcontext()
+    def _agreement(self) -> Agreement:
         return Agreement("TensorParallelEmbedding", self._paddle_group())
 
 

@@ -162,9 +162,11 @@ class LanguageModel(Layer, network.Model):
                 # Different inputs would be summed into results of nobody's, with no other sign.
                 agreement.require_same(
                     input_ids=describe(input_ids if self.pre_process else None),
+                    input_tensor=describe(None if self.pre_process else stage_input),
                     position_ids=describe(step.positions),
                     attention_mask=describe(mask),
                     sequence_len_offset=describe(step.past_lens),
+                    batch_size_offset=params.batch_size_offset if params else 0,
                 )
         if params is not None:
             params._advance(batch, new)

@@ -74,17 +74,23 @@ def _layer_of(part: Part, values: Values, path: str) -> nn.Layer:
 
 
 def first_values(config: TransformerConfig, name: str, weight: Weight) -> Tensor:
-    """Every rank draws the whole of a weight, to keep its generator in step with the others."""
+    """Every rank draws the whole of a weight, to keep its generator in step with the others.
+
+    All take the first rank's draw, since their seeds may differ and some values are on several.
+    """
     place, shape = find("cpu" if config.use_cpu_initialization else None).place, list(weight.shape)
     kind, first, second, then = weight.start
     # In float32, since Paddle 2 draws no 16-bit numbers on the CPU.
-    if kind == "constant" or not config.perform_initialization:
+    if not (is_drawn := kind != "constant" and config.perform_initialization):
         values = paddle._C_ops.full(shape, first * (kind == "constant"), paddle.float32, place)
     elif kind == "normal":
         values = paddle._C_ops.gaussian(shape, first, second, 0, paddle.float32, place)
     else:
         values = paddle._C_ops.uniform(shape, paddle.float32, first, second, 0, place)
         values = then(values) if then else values
+    if config.tensor_model_parallel_size > 1 and is_drawn:
+        sent = collectives.broadcast(values._copy_to(collectives.place(), True), 0)
+        values = sent._copy_to(place, True)
     if share := _share_of(weight):
         values = values.index_select(paddle.to_tensor(share.indices(), place=place), share.axis)
     return values.astype(weight.dtype)

@@ -12,7 +12,13 @@ import pytest
 
 from fastdeploy._tensor_files import TensorFiles
 from fastdeploy.devices import ranks_of_launch
-from fastdeploy.models import GPTModel, MambaModel, TransformerConfig, mamba_stack_spec
+from fastdeploy.models import (
+    GPTModel,
+    InferenceParams,
+    MambaModel,
+    TransformerConfig,
+    mamba_stack_spec,
+)
 from fastdeploy.models import load_pretrained as load
 from tests.distributed.launch import call_on_ranks
 from tests.models.packing import random_steps, run_packed
@@ -86,7 +92,7 @@ def test_a_checkpoint_gives_one_ranks_results(folders, kind, size):
 
 
 def seeded_logits(size):
-    paddle.seed(5)
+    paddle.seed(5 + dist.get_rank())  # only the first rank's counts
     sizes = {"mamba_head_dim": 4, "mamba_num_groups": 4, "mamba_state_dim": 6}
     config = TransformerConfig(
         3, 16, 4, num_query_groups=1, init_method_std=0.3, tensor_model_parallel_size=size, **sizes
@@ -137,6 +143,15 @@ def misuse(folders):
     ]:
         with pytest.raises(ValueError, match=message):
             model(paddle.to_tensor(ids if is_odd else [[1, 2]]))
+    cache = InferenceParams(2, 2)
+    cache.batch_size_offset = int(is_odd)
+    with pytest.raises(ValueError, match="batch_size_offset must be the same on every rank"):
+        model(paddle.to_tensor([[1, 2]]), inference_params=cache)
+    config = TransformerConfig(1, 4, 2, tensor_model_parallel_size=2)
+    stage = GPTModel(config, VOCAB, 2, pre_process=False)
+    stage.set_input_tensor(paddle.full([2, 1, 4], 0.25 * is_odd))
+    with pytest.raises(ValueError, match="input_tensor must be the same on every rank"):
+        stage(None)
     with pytest.raises(NotImplementedError, match="split over ranks has no gradient"):
         model.decoder.layers[0].mlp.up_proj(paddle.to_tensor([[1.0] * 24], stop_gradient=False))
     return model(paddle.to_tensor([[1, 2]])).numpy()

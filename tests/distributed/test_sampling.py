@@ -99,8 +99,27 @@ class SampleTest(unittest.TestCase):
         self.assertEqual(ids.tolist(), expected)
 
     @on_ranks
-    def test_a_fault_on_one_rank_raises_on_all(self):
+    def test_buffers_may_differ_only_after_their_tokens(self):
         rank = dist.get_rank()
+
+        def draw(prompt_lens):
+            return distributed.sample(
+                paddle.ones([2, 1]),
+                vocab_start=rank,
+                vocab_size=4,
+                temperature=0,
+                repetition_penalty=2.0,
+                token_ids=paddle.to_tensor([[0, rank, rank], [0, 1, rank]]),
+                prompt_lens=paddle.to_tensor(prompt_lens),
+                output_lens=1,
+            )
+
+        self.assertEqual(draw([0, 1]).tolist(), [1, 2])
+        self.assertRaisesRegex(ValueError, "token_ids must be the same", draw, [1, 1])
+
+    @on_ranks
+    def test_a_fault_on_one_rank_raises_on_all(self):
+        rank, ids, bias = dist.get_rank(), paddle.to_tensor([[3]]), paddle.ones([1, 1])
         for error, pattern, fault in [
             (ValueError, "top_p must be from 0 to 1", dict(top_p=2.0)),
             (TypeError, "topk", dict(topk=2)),
@@ -109,9 +128,13 @@ class SampleTest(unittest.TestCase):
                 "seed must be the same on every rank",
                 dict(seed=paddle.to_tensor([1, 2])),
             ),
+            (ValueError, "output_ids must be the same", dict(output_ids=ids.tile([2, 1]))),
+            (ValueError, "bias_values must be the same", dict(bias_values=bias + 0.25)),
+            (ValueError, "bitmask must be the same", dict(bitmask=ids.astype("int32"))),
             (ValueError, "rows must be the same", dict(local_logits=paddle.zeros([3, 5]))),
             (ValueError, r"once, but hold .* \[11, 16\)", dict(vocab_start=11)),
         ]:
             good = dict(local_logits=paddle.zeros([2, 5]), vocab_start=5 * rank, vocab_size=20)
+            good |= dict(bias_ids=ids, bias_values=bias)
             with self.assertRaisesRegex(error, pattern):
                 distributed.sample(**good | (fault if rank == 2 else {}))

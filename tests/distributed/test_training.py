@@ -16,7 +16,7 @@ from fastdeploy._binding import paddle_hooks
 from fastdeploy.distributed import ChunkShardingSpec, shard_parameter, split_layer
 from fastdeploy.layers import Embedding, TensorParallelEmbedding
 from tests.distributed.launch import call_on_ranks
-from tests.distributed.test_state_dicts import KINDS, Users, build, table, values
+from tests.distributed.test_state_dicts import KINDS, Users, build, table, through_a_file, values
 from tests.distributed.test_tensor_parallel import stand_in
 
 IDS = [[0, 1, 1, 5], [4, 2, 1, 5]]  # for each rank
@@ -114,6 +114,38 @@ def optimisers_that_take_norms_are_refused():
         kind(parameters=Embedding(2, 2).parameters())
 
 
+def an_optimisers_state_loads_only_on_its_own_rank():
+    rank, layer = dist.get_rank(), build("rows", 1)
+    adam = paddle.optimizer.AdamW(0.1, parameters=layer.parameters())
+    sgd = paddle.optimizer.SGD(0.1, parameters=layer.parameters())
+    layer(paddle.to_tensor(IDS[rank])).square().sum().backward()
+    adam.step()
+    sgd.step()
+    assert sgd.state_dict() == {}
+    dist.all_gather_object(states := [], through_a_file(adam.state_dict(), return_numpy=True))
+    with pytest.raises(ValueError, match=r"is for rows \d:\d of \[6, 4\], but this rank holds"):
+        adam.set_state_dict(states[1 - rank])
+    without_record = {key: value for key, value in states[rank].items() if "@" not in key}
+    for state in states[rank], without_record:
+        adam.step()
+        adam.set_state_dict(state)
+        np.testing.assert_equal(values(adam), states[rank])
+
+
+def tracing_is_refused_where_it_would_go_wrong():
+    ids = paddle.to_tensor([1, 4])
+    traced = paddle.jit.to_static(Users(build("rows", 1, split=False)), full_graph=True)
+    traced(ids)
+    with pytest.raises(ValueError, match="a traced program holds weight"):
+        shard_parameter(traced.inner[0], "weight", ChunkShardingSpec(0, [0, 1]))
+    for kind in "rows", "block":
+        with pytest.raises(RuntimeError, match="cannot be part of a traced program"):
+            paddle.jit.to_static(build(kind, 1), full_graph=True)(ids)
+    own = TensorParallelEmbedding("", stand_in(table(1), dist.get_rank(), 2), reduce=False)
+    expected = own(ids).numpy()
+    np.testing.assert_equal(paddle.jit.to_static(own, full_graph=True)(ids).numpy(), expected)
+
+
 def a_table_that_others_hold_is_refused_on_every_rank():
     def layer_with(value):
         layer = paddle.nn.Layer()
@@ -180,6 +212,8 @@ def a_paddle_that_cannot_be_hooked_is_refused():
         clipping_takes_the_whole_tables_norm,
         a_gradient_of_zeros_is_clipped_to_zeros,
         optimisers_that_take_norms_are_refused,
+        an_optimisers_state_loads_only_on_its_own_rank,
+        tracing_is_refused_where_it_would_go_wrong,
         a_table_that_others_hold_is_refused_on_every_rank,
         a_paddle_that_cannot_be_hooked_is_refused,
     ],
@@ -204,6 +238,11 @@ def test_a_hook_sees_that_paddle_has_moved():
 
     for hook, owner, name in [
         (paddle_hooks.hook_set_state_dict, paddle.nn.Layer, "set_state_dict"),
+        (
+            lambda f: paddle_hooks.hook_optimizer_state(f, f),
+            paddle.optimizer.Optimizer,
+            "state_dict",
+        ),
         (paddle_hooks.hook_data_parallel, paddle.DataParallel, "__init__"),
         (paddle_hooks.hook_gradient_clips, paddle.nn.ClipGradByGlobalNorm, "__call__"),
         (paddle_hooks.hook_clip_grad_norm, paddle.nn.utils, "clip_grad_norm_"),
