@@ -46,7 +46,7 @@ class SplitLayer(paddle.nn.Layer):
         # As a buffer, the record gets into the state dict of any layer around this one.
         self.register_buffer(name + RECORD, paddle.to_tensor(share.record(), place=parameter.place))
         holding = Holding(share, ranks, None if group is None or ranks == 1 else group.id)
-        vars(self).setdefault("_holdings", {})[name] = holding
+        self._holdings: dict[str, Holding] = getattr(self, "_holdings", {}) | {name: holding}
         self._mark(name)
 
     def _mark(self, name: str) -> None:
@@ -66,7 +66,8 @@ class SplitLayer(paddle.nn.Layer):
         """A copy of a parameter lacks the attributes that Paddle does not know."""
         super().__setstate__(state)
         for name in state.get("_holdings", ()):
-            self._mark(name)
+            if getattr(self, name, None) is not None:
+                self._mark(name)
 
 
 def _keep_record(name: str, share: Share, record: Any) -> None:
