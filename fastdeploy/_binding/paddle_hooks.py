@@ -35,15 +35,32 @@ def traced_program_kinds() -> tuple[type, ...]:
     return tuple(filter(None, (getattr(each, "PartialProgramLayer", None) for each in modules)))
 
 
-def hook_data_parallel(check: Callable[[paddle.nn.Layer, Any], None]) -> bool:
-    """`check(layers, group)` runs before a `DataParallel` sends anything."""
+def hook_data_parallel(context: Callable[[paddle.nn.Layer, Any], Any]) -> bool:
+    """A `DataParallel` is made inside `with context(layers, group)`."""
 
     def around(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        check(given["layers"], given.get("group"))
-        original(*args, **kwargs)
+        with context(given["layers"], given.get("group")):
+            original(*args, **kwargs)
 
     return _wrap_method(paddle.DataParallel, "__init__", ["layers", "group"], around)
+
+
+def hook_synced_buffers(kind: type, suffix: str) -> bool:
+    """Keeps the buffers of a kind of layer whose names end so out of what `DataParallel` sends.
+
+    A parameter can say `no_sync` itself, but in Paddle 2 a buffer takes no attributes.
+    """
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        result = original(*args, **kwargs)
+        for tensors in result, given.get("destination") or {}:  # in Paddle 2 one is a copy
+            for name in [name for name in tensors if name.endswith(suffix)]:
+                del tensors[name]
+        return result
+
+    return _wrap_method(kind, "_obtain_parameters_buffers", ["destination"], around)
 
 
 def hook_gradient_clips(around: Around) -> bool:

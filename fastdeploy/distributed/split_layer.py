@@ -14,29 +14,6 @@ from .._binding import paddle_hooks
 from . import collectives, state_dicts, training
 from .shares import RECORD, Holding, Share
 
-_IS_HOOKED = {
-    "Layer.set_state_dict": paddle_hooks.hook_set_state_dict(state_dicts.set_fitted),
-    "Optimizer.state_dict": paddle_hooks.hook_optimizer_state(
-        training.save_state, training.load_state
-    ),
-    "to_static": bool(paddle_hooks.traced_program_kinds()),
-    "DataParallel": paddle_hooks.hook_data_parallel(training.check_data_parallel),
-    "grad_clip": paddle_hooks.hook_gradient_clips(training.clip_pairs),
-    "clip_grad_norm_": paddle_hooks.hook_clip_grad_norm(training.clip_in_place),
-    "Lamb or LBFGS": paddle_hooks.hook_optimizers_with_norms(training.check_optimizer),
-}
-
-
-def require_hooks(ranks: int, trainable: bool) -> None:
-    """Refuses a split that this Paddle could load or train wrongly, with no sign."""
-    for name in _IS_HOOKED if trainable else ["Layer.set_state_dict"]:
-        if ranks > 1 and not _IS_HOOKED[name]:
-            raise RuntimeError(
-                f"cannot split a weight over ranks, since {name} has changed in Paddle "
-                f"{paddle.__version__} and would take one rank's part for the whole. "
-                "Use Paddle 3.3, or a later release of fastdeploy-ops"
-            )
-
 
 class SplitLayer(paddle.nn.Layer):
     def hold(self, name: str, share: Share, ranks: int, group: collectives.Group = None) -> None:
@@ -54,8 +31,9 @@ class SplitLayer(paddle.nn.Layer):
         record = getattr(self, name + RECORD)
         parameter._holding = holding
         # Without this, DataParallel gives every rank the first one's values.
-        parameter.no_sync = record.no_sync = holding.ranks > 1
-        record.set_value = functools.partial(_keep_record, name, holding.share)
+        parameter.no_sync = holding.ranks > 1
+        if hasattr(record, "__dict__"):  # in Paddle 2 it has none
+            record.set_value = functools.partial(_keep_record, name, holding.share)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -77,3 +55,28 @@ def _keep_record(name: str, share: Share, record: Any) -> None:
             f"the state dict's {name} is {saved}, but this layer holds {share}. "
             "Load this rank's own state dict, with set_state_dict"
         )
+
+
+_IS_HOOKED = {
+    "Layer.set_state_dict": paddle_hooks.hook_set_state_dict(state_dicts.set_fitted),
+    "Optimizer.state_dict": paddle_hooks.hook_optimizer_state(
+        training.save_state, training.load_state
+    ),
+    "to_static": bool(paddle_hooks.traced_program_kinds()),
+    "DataParallel's broadcast": paddle_hooks.hook_synced_buffers(SplitLayer, RECORD),
+    "DataParallel": paddle_hooks.hook_data_parallel(training.making_data_parallel),
+    "grad_clip": paddle_hooks.hook_gradient_clips(training.clip_pairs),
+    "clip_grad_norm_": paddle_hooks.hook_clip_grad_norm(training.clip_in_place),
+    "Lamb or LBFGS": paddle_hooks.hook_optimizers_with_norms(training.check_optimizer),
+}
+
+
+def require_hooks(ranks: int, trainable: bool) -> None:
+    """Refuses a split that this Paddle could load or train wrongly, with no sign."""
+    for name in _IS_HOOKED if trainable else ["Layer.set_state_dict", "DataParallel's broadcast"]:
+        if ranks > 1 and not _IS_HOOKED[name]:
+            raise RuntimeError(
+                f"cannot split a weight over ranks, since {name} has changed in Paddle "
+                f"{paddle.__version__} and would take one rank's part for the whole. "
+                "Use Paddle 3.3, or a later release of fastdeploy-ops"
+            )

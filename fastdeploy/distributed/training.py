@@ -6,8 +6,9 @@ table's. Whatever it does to that number is then done to the shard's gradient.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -83,8 +84,10 @@ def _scaled(grad: Tensor, norm: Tensor, clipped: Tensor) -> Tensor:
     return (grad.astype("float32") * factor.astype("float32")).astype(grad.dtype)
 
 
-def check_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> None:
+@contextlib.contextmanager
+def making_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> Iterator[None]:
     """It leaves split parameters alone, so copies of one in several groups would drift apart."""
+    shards = []
     for name, parameter in layers.named_parameters():
         holding = holding_of(parameter)
         if holding and holding.ranks > 1 and not parameter.stop_gradient:
@@ -94,6 +97,15 @@ def check_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> No
                     f"DataParallel over ranks {everyone} cannot train {name}, which is split over "
                     f"ranks {own} and gets only their gradients. Split it over all of them"
                 )
+            shards.append(parameter)
+    # Paddle 2 miscounts its parameters, and raises, if a trainable one has `no_sync`.
+    for shard in shards:
+        shard.stop_gradient = True
+    try:
+        yield
+    finally:
+        for shard in shards:
+            shard.stop_gradient = False
 
 
 def _members(group: collectives.Group) -> list[int]:

@@ -243,6 +243,11 @@ def test_a_hook_sees_that_paddle_has_moved():
             paddle.optimizer.Optimizer,
             "state_dict",
         ),
+        (
+            lambda _: paddle_hooks.hook_synced_buffers(paddle.nn.Layer, "@"),
+            paddle.nn.Layer,
+            "_obtain_parameters_buffers",
+        ),
         (paddle_hooks.hook_data_parallel, paddle.DataParallel, "__init__"),
         (paddle_hooks.hook_gradient_clips, paddle.nn.ClipGradByGlobalNorm, "__call__"),
         (paddle_hooks.hook_clip_grad_norm, paddle.nn.utils, "clip_grad_norm_"),
