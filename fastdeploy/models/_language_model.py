@@ -15,6 +15,8 @@ from .._binding.paddle_device import require_gpu
 from ..devices import Device
 from ..devices.paddle import device_of, without_auto_cast
 from ..distributed.agreement import describe
+from ..distributed.shares import RECORD
+from ..distributed.state_dicts import fitted
 from ..network import Step
 from ..ops.gpu import token_logprobs
 from ._inference_params import InferenceParams
@@ -105,15 +107,19 @@ class LanguageModel(Layer, network.Model):
     ) -> tuple[list[str], list[str]]:
         """Copies in tensors or NumPy arrays, or raises ValueError having changed nothing.
 
-        Returns the missing keys and the unexpected ones. If `strict`, there must be neither.
+        Returns the missing keys and the unexpected ones. If `strict`, there must be neither. A
+        model that is split over ranks takes its own part of a dense state dict.
         """
         own = self.state_dict()
+        state_dict = fitted(own, state_dict)
         missing = [name for name in own if name not in state_dict]
         unexpected = [name for name in state_dict if name not in own]
         if strict and (missing or unexpected):
             raise ValueError(f"state_dict has missing keys {missing} and unexpected {unexpected}")
         values = {}
         for name in own.keys() - missing:
+            if name.endswith(RECORD):
+                continue
             value, shape = state_dict[name], list(own[name].shape)
             if list(getattr(value, "shape", ())) != shape:
                 got = list(value.shape) if hasattr(value, "shape") else type(value).__name__
@@ -155,9 +161,11 @@ class LanguageModel(Layer, network.Model):
                 # Different inputs would be summed into results of nobody's, with no other sign.
                 agreement.require_same(
                     input_ids=describe(input_ids if self.pre_process else None),
+                    input_tensor=describe(None if self.pre_process else stage_input),
                     position_ids=describe(step.positions),
                     attention_mask=describe(mask),
                     sequence_len_offset=describe(step.past_lens),
+                    batch_size_offset=params.batch_size_offset if params else 0,
                 )
         if params is not None:
             params._advance(batch, new)

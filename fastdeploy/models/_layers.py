@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,6 +13,9 @@ from paddle.base.framework import EagerParamBase
 from .. import network
 from .._binding import Tensor
 from ..devices.paddle import find
+from ..distributed import collectives
+from ..distributed.shares import Share
+from ..distributed.split_layer import SplitLayer
 from ..network import Part, TransformerConfig, Weight
 from ..ops.gpu import embedding_gather
 from ..ops.gpu.for_layers import linear
@@ -23,7 +25,7 @@ Values = Callable[[str, Weight], Tensor]
 LAYERS: dict[type[Part], type[Layer]] = {}
 
 
-class Layer(nn.Layer):
+class Layer(SplitLayer):
     """A subclass also inherits the part that it stands for."""
 
     part: ClassVar[type[Part]]
@@ -51,6 +53,15 @@ class Layer(nn.Layer):
                 value = _layer_of(value, values, f"{path}{name}.")
             if name != "device":  # a layer is wherever its parameters are
                 setattr(self, name, value)
+        for name, weight in part.weights.items():
+            if share := _share_of(weight):
+                self.hold(name, share, collectives.size())
+
+
+def _share_of(weight: Weight) -> Share | None:
+    """None for a weight that this rank holds whole."""
+    share = Share(weight.shape, weight.axis, tuple(weight.spans or ()))
+    return None if not share.spans or share.is_whole else share
 
 
 def _layer_of(part: Part, values: Values, path: str) -> nn.Layer:
@@ -63,20 +74,25 @@ def _layer_of(part: Part, values: Values, path: str) -> nn.Layer:
 
 
 def first_values(config: TransformerConfig, name: str, weight: Weight) -> Tensor:
-    """Every rank draws the whole of a weight, to keep its generator in step with the others."""
+    """Every rank draws the whole of a weight, to keep its generator in step with the others.
+
+    All take the first rank's draw, since their seeds may differ and some values are on several.
+    """
     place, shape = find("cpu" if config.use_cpu_initialization else None).place, list(weight.shape)
     kind, first, second, then = weight.start
     # In float32, since Paddle 2 draws no 16-bit numbers on the CPU.
-    if kind == "constant" or not config.perform_initialization:
+    if not (is_drawn := kind != "constant" and config.perform_initialization):
         values = paddle._C_ops.full(shape, first * (kind == "constant"), paddle.float32, place)
     elif kind == "normal":
         values = paddle._C_ops.gaussian(shape, first, second, 0, paddle.float32, place)
     else:
         values = paddle._C_ops.uniform(shape, paddle.float32, first, second, 0, place)
         values = then(values) if then else values
-    if weight.spans and sum(map(len, weight.spans)) < shape[weight.axis]:
-        own = paddle.to_tensor([*itertools.chain(*weight.spans)], place=place)
-        values = values.index_select(own, weight.axis)
+    if config.tensor_model_parallel_size > 1 and is_drawn:
+        sent = collectives.broadcast(values._copy_to(collectives.place(), True), 0)
+        values = sent._copy_to(place, True)
+    if share := _share_of(weight):
+        values = values.index_select(paddle.to_tensor(share.indices(), place=place), share.axis)
     return values.astype(weight.dtype)
 
 
