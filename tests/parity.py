@@ -1,5 +1,6 @@
 """The base of the op tests: run a call on a back end, and compare it with its NumPy reference."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -10,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
+from fastdeploy.ops.gpu import embedding_gather
 from tests.backends import BFLOAT16, Backend, all_backends, is_of_kind
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
@@ -70,6 +72,7 @@ def on_backends(*kinds):
                 self.rng = np.random.default_rng(0)
                 with self.subTest(backend=name), self.backend.active():
                     test(self)
+                    self.assertEqual(self.take_report(), "")
 
         return run
 
@@ -182,6 +185,23 @@ class OpTest(unittest.TestCase):
                 self.get(ours[key]), theirs[key], f"argument {key}", **(tolerance or {})
             )
         return actual
+
+    def take_report(self):
+        """The error that kernels have left for the next call on the back end's GPU, or ""."""
+        if self.backend.is_gpu:
+            table = self.put(f32([[0]]))
+            self.get(table)  # which waits for them
+            try:
+                embedding_gather(self.put(i64([0])), table)
+            except ValueError as error:
+                return str(error)
+        return ""
+
+    @contextlib.contextmanager
+    def assert_reported(self, argument):
+        """Asserts that the kernels of the calls within report bad contents of `argument`."""
+        yield
+        self.assertRegex(self.take_report(), f"an earlier call .* bad value in {argument},")
 
     def assert_refused(self, error, pattern, op, *args, **kwargs):
         """Asserts that the call raises, with contents checked on a GPU too, and writes nothing."""

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/python.h"
+#include "core/alarm.h"
 #include "core/program.h"
 #include "cuda/runtime.h"
 
@@ -78,7 +79,11 @@ class Execution {
     graph_.emplace(gpu(), [&](void* stream) { program_.run(inputs_, workspace_, stream); });
   }
 
-  void replay() { graph_.value().launch(gpu()); }
+  void replay() {
+    const Gpu current = gpu();
+    raise_reported(current);
+    graph_.value().launch(current);
+  }
 
  private:
   Gpu gpu() const { return Gpu(workspace_.device.gpu, *host_); }
@@ -108,6 +113,13 @@ Bytes bytes_of(PythonHost& host, py::handle value) {
   fail(ErrorKind::kValue, "only contiguous tensors can be copied");
 }
 
+// All that the stream's kernels report is known once they have ended.
+void wait(const Gpu& gpu) {
+  const py::gil_scoped_release others_may_run;
+  gpu.wait();
+  raise_reported(gpu);
+}
+
 // Copies `source` to the start of `target`. One of them may be a NumPy array. A copy to a GPU need
 // not have ended on return, so a pinned source must stay as it is until the next copy back.
 void copy(const Runtime& runtime, py::handle target, py::handle source) {
@@ -119,9 +131,7 @@ void copy(const Runtime& runtime, py::handle target, py::handle source) {
     return void(memcpy(to.data, from.data, from.size));
   const Gpu gpu(greater(to.device.gpu, from.device.gpu), *host);
   gpu.copy(to.data, from.data, from.size);
-  if (!to.device.is_cpu()) return;
-  const py::gil_scoped_release others_may_run;
-  gpu.wait();
+  if (to.device.is_cpu()) wait(gpu);
 }
 
 // Makes a method of `function(gpu, ...)`, for the GPU of a tensor.
@@ -168,7 +178,7 @@ void bind_runtime(py::module_& module) {
           },
           py::keep_alive<0, 2>())
       .def("copy", copy)
-      .def("wait", on_gpu(+[](const Gpu& gpu) { gpu.wait(); }))
+      .def("wait", on_gpu(wait))
       .def("pinned", on_gpu(pinned))
       .def("free_bytes", on_gpu(+[](const Gpu& gpu) { return gpu.free_bytes(); }))
       .def("has_bfloat16", on_gpu(+[](const Gpu& gpu) { return gpu.limits().has_bfloat16; }));

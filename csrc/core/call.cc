@@ -24,6 +24,7 @@ Call::Call(const Op& op, Args args, Host& host) : args(args), op_(op), host_(hos
     if (gpu_ && arg.device != on_gpu->device) admit_stranger(arg, *on_gpu);
     num_elements_ += arg.numel();
   }
+  if (gpu_) raise_reported(*gpu_);
 }
 
 void Call::admit_stranger(const Arg& arg, const Arg& on_gpu) {
@@ -65,14 +66,20 @@ bool Call::checks_contents() const {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
-void Call::expect_values(const Arg& arg, int64_t count, Extent range) {
-  if (!arg.is_tensor || !checks_contents()) return;
+Alarm Call::alarm(const Arg& arg) const {
+  return gpu_ && arg.given() ? make_alarm(*gpu_, op_, *arg.parameter) : Alarm{};
+}
+
+Bounds Call::expect_values(const Arg& arg, int64_t count, Extent range) {
+  const Bounds bounds{range.min, range.max, alarm(arg)};
+  if (!arg.is_tensor || !checks_contents()) return bounds;
   const AnyVector values = on_host(arg).per_row_integer(at_least(count)).values;
   for (int64_t row = 0; row < count; ++row) {
     if (range.has(values.integer(row))) continue;
     arg.reject("is ", values.integer(row), " in row ", row, ", but must be ", range.min, " to ",
                range.max);
   }
+  return bounds;
 }
 
 Arg Call::on_host(const Arg& arg) {

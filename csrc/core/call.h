@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/alarm.h"
 #include "core/error.h"
 #include "core/op.h"
 #include "cpu/runtime.h"
@@ -30,11 +31,16 @@ class Call {
   Arg output(int64_t rows = kUnknown);
 
   // Whether to check contents that could lead outside a tensor. On a GPU that costs a sync, so it
-  // is done only under FASTDEPLOY_CHECK_INPUTS=1; kernels skip such accesses either way.
+  // is done only under FASTDEPLOY_CHECK_INPUTS=1. Kernels skip such accesses either way, and report
+  // them through an alarm.
   bool checks_contents() const;
 
+  // For a kernel to report bad contents of `arg` with. Take it before the call's first launch.
+  Alarm alarm(const Arg& arg) const;
+
   // Under checks_contents, refuses a vector of integers unless its first `count` are in `range`.
-  void expect_values(const Arg& arg, int64_t count, Extent range);
+  // Returns the same check for a kernel.
+  Bounds expect_values(const Arg& arg, int64_t count, Extent range);
 
   // `arg`, readable by host code until the call ends. For a GPU tensor this syncs.
   Arg on_host(const Arg& arg);

@@ -60,7 +60,10 @@ Sequences read_sequences(Call& call, const Arg& cu_seqlens, const Arg& slots, co
                             .past_lens = past_lens.any_vector(kIntegers, offsets.size - 1),
                             .num_rows = call.args[0].size(0),
                             .num_slots = state.size(0),
-                            .capacity = capacity};
+                            .capacity = capacity,
+                            .bad_offset = call.alarm(cu_seqlens),
+                            .bad_slot = call.alarm(slots),
+                            .bad_past = call.alarm(past_lens)};
   if (call.checks_contents()) {
     const Arg host_offsets = call.on_host(cu_seqlens);
     check_offsets(host_offsets, call.args[0]);

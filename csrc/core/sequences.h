@@ -1,6 +1,7 @@
 // Packed sequences that each keep a state in a slot of some tensor.
 #pragma once
 
+#include "core/alarm.h"
 #include "core/views.h"
 
 namespace fd {
@@ -19,24 +20,28 @@ struct Span {
   FD_SHARED int64_t position_of(int64_t row) const { return past + (row - begin); }
 };
 
-// Whatever the tensors hold, spans lie within the rows, cover them all, and fit their slots.
+// Whatever the tensors hold, spans lie within the rows, cover them all, and fit their slots. A
+// kernel that asks for a bad sequence gets one without a slot, and has thereby reported it.
 struct Sequences {
   AnyVector cu_seqlens, slots, past_lens;
   int64_t num_rows, num_slots;
   int64_t capacity;  // the most tokens that a slot holds
+  Alarm bad_offset, bad_slot, bad_past;
 
   // The rows before the first sequence, each sequence, and the rows after the last.
   FD_SHARED int64_t num_spans() const { return slots.size + 2; }
 
   FD_SHARED Span span(int64_t index) const {
     const int64_t begin = start_of(index), end = start_of(index + 1);
+    const bool is_inside = 0 <= begin && begin <= end && end <= num_rows;
     if (within(index - 1, slots.size)) {
       const int64_t slot = slots.integer(index - 1), past = past_lens.integer(index - 1);
-      if (0 <= begin && begin < end && end <= num_rows && within(slot, num_slots) && past >= 0 &&
-          past <= capacity - (end - begin)) {
+      if (is_inside && begin < end && slot >= 0 && bad_slot.check(slot < num_slots) &&
+          bad_past.check(past >= 0 && past <= capacity - (end - begin))) {
         return {begin, end, slot, past};
       }
     }
+    bad_offset.check(is_inside);
     return {clamp(begin), clamp(greater(begin, end)), -1, 0};
   }
 

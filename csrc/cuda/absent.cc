@@ -16,6 +16,7 @@ bool Gpu::can_reach(const void*) const { __builtin_trap(); }
 GpuLimits Gpu::limits() const { __builtin_trap(); }
 int64_t Gpu::free_bytes() const { __builtin_trap(); }
 std::shared_ptr<void> Gpu::pinned(int64_t) const { __builtin_trap(); }
+uint32_t* Gpu::flag() const { __builtin_trap(); }
 void Gpu::copy(void*, const void*, int64_t) const { __builtin_trap(); }
 void Gpu::wait() const { __builtin_trap(); }
 void Gpu::copy_to_host(void*, const void*, int64_t) const { __builtin_trap(); }

@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <atomic>
 #include <map>
 #include <tuple>
 
@@ -33,6 +34,22 @@ struct Contexts {
 const Contexts& contexts() {
   static const Contexts functions;
   return functions;
+}
+
+// A page holds the flags of all GPUs. It is never freed, since a graph may keep their addresses.
+constexpr int kNumFlags = 1024;
+
+uint32_t* allocate_flags() {
+  // Another thread may be capturing in the mode that forbids this to all threads but relaxed ones.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check_cuda(cudaThreadExchangeStreamCaptureMode(&mode));
+  void* flags = nullptr;
+  const cudaError_t status =
+      cudaHostAlloc(&flags, kNumFlags * sizeof(uint32_t), cudaHostAllocPortable);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check_cuda(status);
+  memset(flags, 0, kNumFlags * sizeof(uint32_t));
+  return static_cast<uint32_t*>(flags);
 }
 
 }  // namespace
@@ -91,6 +108,14 @@ std::shared_ptr<void> Gpu::pinned(int64_t bytes) const {
   void* memory;
   check_cuda(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable));
   return {memory, cudaFreeHost};
+}
+
+uint32_t* Gpu::flag() const {
+  static std::atomic<bool> are_made = false;
+  if (!are_made.load(std::memory_order_relaxed) && is_capturing()) return nullptr;
+  static uint32_t* const flags = allocate_flags();
+  are_made.store(true, std::memory_order_relaxed);
+  return flags + ordinal_ % kNumFlags;
 }
 
 void Gpu::copy(void* to, const void* from, int64_t bytes) const {

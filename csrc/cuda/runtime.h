@@ -51,6 +51,10 @@ class Gpu {
   // Host memory that the stream can copy to and from while the host goes on.
   std::shared_ptr<void> pinned(int64_t bytes) const;
 
+  // This GPU's word of pinned memory for core/alarm.h. The first use outside a capture makes it,
+  // and until then it is null.
+  uint32_t* flag() const;
+
   // Puts a copy on the stream. Either side may be on the host.
   void copy(void* to, const void* from, int64_t bytes) const;
 

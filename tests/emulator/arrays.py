@@ -1,6 +1,7 @@
 """Arrays on an emulated GPU, which the public ops take like any other framework's."""
 
 import contextlib
+import functools
 import math
 
 import fastdeploy_emulator as native
@@ -66,16 +67,24 @@ def settings(**values):
             setattr(native.settings, name, value)
 
 
+@functools.cache
+def warm_up():
+    """The first use of a GPU allocates the flags through which kernels report bad contents."""
+    runtime.wait(EmulatedArray.empty([1], np.int32, CARDS[0]))
+
+
 @contextlib.contextmanager
 def counting():
     """Yields a dict that, on exit, holds the fields of emulator.h's Counts."""
     counts = {}
+    warm_up()
     native.take_counts()
     yield counts
     counts.update(native.take_counts())
 
 
 def capturing():
+    warm_up()
     return settings(is_capturing=True)
 
 

@@ -58,6 +58,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  if (settings.is_capturing) return refuse("an allocation during a capture");
   *memory = allocate(bytes, kPinned);
   return cudaSuccess;
 }

@@ -9,6 +9,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
+from fastdeploy.engine._batch import pack
 from fastdeploy.ops.gpu import rebuild_padding
 from tests.emulator import arrays
 from tests.emulator.arrays import EmulatedArray
@@ -135,6 +136,25 @@ def test_checking_inputs_turns_graphs_off(folder_of, monkeypatch):
     expected = tokens(LLM(folder_of("llama"), framework="numpy").generate("a", SHORT))
     monkeypatch.setenv("FASTDEPLOY_CHECK_INPUTS", "1")
     assert tokens(emulated_llm(folder_of("llama"), "small").generate("a", SHORT)) == expected
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_a_step_raises_what_its_kernels_report(enforce_eager, folder_of):
+    llm = emulated_llm(folder_of("llama"), "small", enforce_eager=enforce_eager)
+    expected, engine = llm.generate([IDS[:3]], SHORT), llm.engine()
+    engine.add_request(IDS[:3], SHORT)
+    engine.step(), engine.step()
+
+    def with_a_bad_slot(*args):
+        return pack(*args) | {"slots": ("i", (1,), np.int32([99]))}
+
+    with (
+        mock.patch("fastdeploy.engine._runner.pack", with_a_bad_slot),
+        pytest.raises(ValueError, match=r"earlier call of paged_attention .* in slots"),
+    ):
+        engine.step()
+    finish(engine)
+    assert llm.generate([IDS[:3]], SHORT) == expected
 
 
 def test_the_cache_takes_its_part_of_the_free_memory(folder_of):

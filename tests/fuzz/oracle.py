@@ -88,7 +88,9 @@ class OracleTest(OpTest):
                 self.assert_same(self.get(placed[key]), call[key], f"{key} after an error")
             with contextlib.suppress(TypeError, ValueError):
                 op(**placed)
+            self.assertRegex(self.take_report(), r"^$|an earlier call of \w+ on GPU")
             return
+        self.assertEqual(self.take_report(), "", "a kernel reports what its op accepts")
 
         copies = map_arrays(call, np.copy)
         with np.errstate(all="ignore"), warnings.catch_warnings():

@@ -1,8 +1,9 @@
 """Every op on random calls, most of them spoiled.
 
 A call gives the reference's result, or raises and leaves its arguments alone. On a GPU that checks
-no contents, it still touches no memory but its own. FASTDEPLOY_FUZZ_CASES=FIRST:END picks the cases
-of each op, and scripts/sanitize runs them under the sanitizers.
+no contents, it still touches no memory but its own, and reports only what the check would refuse.
+FASTDEPLOY_FUZZ_CASES=FIRST:END picks the cases of each op, and scripts/sanitize runs them under the
+sanitizers.
 """
 
 import inspect

@@ -183,7 +183,7 @@ class SequenceOpTests:
         self.assert_bad(TypeError, "slots must have dtype int32 or int64", bad)
 
     @on_backends("emulator", "paddle-gpu", "torch-gpu")
-    def test_unchecked_bad_sequences_count_as_padding(self):
+    def test_unchecked_bad_sequences_count_as_padding_and_are_reported(self):
         arguments = self.make(5) | sequences([2, 3], [0, 1], [0, 0])
         expected, expected_states = self.run_op(arguments | {"slots": i32([0, -1])})
         for change in [
@@ -193,7 +193,8 @@ class SequenceOpTests:
             {"past_lens": i64([0, -1])},
             {"past_lens": i64([0, 2**63 - 1])},
         ]:
-            out, states = self.run_op(arguments | change)
+            with self.assert_reported(*change):
+                out, states = self.run_op(arguments | change)
             self.assert_same([out, *states.values()], [expected, *expected_states.values()])
 
     @on_backends("emulator")
@@ -207,5 +208,6 @@ class SequenceOpTests:
                 arguments
                 | {"cu_seqlens": batch[0], "slots": batch[1, 1:], "past_lens": batch[2, 1:]}
             )
+            self.take_report()
             for name in self.states:
                 self.assert_same(states[name][5], arguments[name][5], name)

@@ -62,7 +62,8 @@ class CachedAttentionTest(SequenceOpTests, OpTest):
     @on_backends("emulator")
     def test_an_unchecked_overflow_counts_as_padding(self):
         arguments = self.make(2, capacity=8) | sequences([2], [0], [7])
-        out, caches = self.run_op(arguments)
+        with self.assert_reported("past_lens"):
+            out, caches = self.run_op(arguments)
         self.assertFalse(out.any())
         self.assert_same(list(caches.values()), [arguments[name] for name in caches])
 

@@ -123,7 +123,8 @@ class SetValueTest(InPlaceTest):
             arguments = history_example(**changes)
             self.assert_refused(ValueError, message, set_value_by_flags_and_idx, **arguments)
             if self.backend.is_gpu:
-                out = self.unchecked(set_value_by_flags_and_idx, arguments)
+                with self.assert_reported(message.split()[0]):
+                    out = self.unchecked(set_value_by_flags_and_idx, arguments)
                 self.assertEqual(out["pre_ids_all"], self.history())
 
     @on_backends()
@@ -230,7 +231,8 @@ class SetStopValueTest(InPlaceTest):
         message = "step_idx is 5 in row 0, but pre_ids has 4"
         self.assert_refused(ValueError, message, set_stop_value_multi_ends, **arguments)
         if self.backend.is_gpu:
-            out = self.unchecked(set_stop_value_multi_ends, arguments)
+            with self.assert_reported("step_idx"):
+                out = self.unchecked(set_stop_value_multi_ends, arguments)
             self.assertEqual(out["stop_flags"], [0] * 4)
 
     @on_backends()

@@ -82,7 +82,8 @@ class RebuildPaddingTest(OpTest):
         ]:
             self.assert_refused(ValueError, message, rebuild_padding, PACKED, *index, 4)
             if self.backend.is_gpu:
-                self.assertEqual(self.call(rebuild_padding, PACKED, *index, 4)[2], 0)
+                with self.assert_reported(message.split()[0]):
+                    self.assertEqual(self.call(rebuild_padding, PACKED, *index, 4)[2], 0)
         far = (i32([2**31 - 1, 0]), i32([1]), i32([0]), i32([2**31 - 1]), None, 4)
         self.assert_refused(ValueError, f"packed row {2**32 - 3} ", rebuild_padding, PACKED, *far)
         short = (CU_SEQLENS, *LENGTHS, OFFSETS[:2], 4)
@@ -98,6 +99,42 @@ class RebuildPaddingTest(OpTest):
         ]:
             message = r"We take the form rebuild_padding\(tmp_out, cu_seqlens_q"
             self.assert_refused(TypeError, message, rebuild_padding, PACKED, *arguments)
+
+    @on_backends()
+    def test_cum_offsets_are_refused_whatever_has_spare_slots(self):
+        for cum_offsets, this, tokens in [
+            ([0, 1, 5], [3, 0, 2], 5),
+            ([0, 1, 5], [3, 0, 2], 8),  # spare packed rows
+            ([0, 1, 5], [3, 0, 2, 0, 0], 5),
+            ([0, 1, 5], [3, 0, 2, 4, 1], 5),  # with an earlier step's lengths
+            ([0, 1, 5, 7], [3, 0, 2], 5),
+            ([0, 1, 5, 7, 11], [3, 0, 2, 0, 0], 5),
+            ([0, 1, 5, 0, 0], [3, 0, 2, 0, 0], 5),  # copied into a larger buffer
+            ([0, 2, 4], [2, 2, 1, 0], 5),  # as boundaries they would lose the last row
+        ]:
+            packed, this = np.ones((tokens, 1), np.float32), i32(this)
+            arguments = packed, i32(cum_offsets), this, 0 * this, this, None, 4
+            self.assert_refused(TypeError, "holds cum_offsets", rebuild_padding, *arguments)
+            if self.backend.is_gpu:
+                with self.assert_reported("cu_seqlens_q"):
+                    self.call(rebuild_padding, *arguments)
+        one_row = PACKED[:3], i32([0]), *LENGTHS, None, 4
+        with self.assertRaisesRegex(TypeError, "holds cum_offsets"):
+            self.call(rebuild_padding, *one_row)
+
+    @on_backends()
+    def test_boundaries_that_resemble_cum_offsets(self):
+        for cu_seqlens, this, tokens in [
+            ([0, 2, 4], [2, 2], 4),  # each row is half padding
+            ([0, 2, 4], [2, 2, 3], 4),
+            ([0, 2, 4], [2, 2, 0], 6),
+            ([0, 4, 8], [0, 3, 0], 8),  # the rows were never packed
+            ([0, 3], [1], 3),
+        ]:
+            packed, this = np.arange(tokens, dtype=np.float32)[:, None], i32(this)
+            self.check(
+                rebuild_padding, packed, i32(cu_seqlens), this, 0 * this, this, None, None, 4, False
+            )
 
     @on_backends("emulator")
     def test_one_launch_writes_each_byte_once(self):
@@ -161,7 +198,9 @@ class GetPaddingOffsetTest(OpTest):
         ]:
             self.assert_refused(ValueError, message, get_padding_offset, IDS, *index)
             if self.backend.is_gpu:
-                self.assertEqual(len(self.call(get_padding_offset, IDS, *index)[0]), index[1][0])
+                with self.assert_reported(message.split()[0]):
+                    ids, *_ = self.call(get_padding_offset, IDS, *index)
+                self.assertEqual(len(ids), index[1][0])
         negative = (CUM_OFFSETS, i64([-1]), THIS)
         self.assert_refused(
             ValueError, "token_num must be 0 to", get_padding_offset, IDS, *negative

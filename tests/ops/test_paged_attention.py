@@ -100,8 +100,10 @@ class PagedAttentionTest(OpTest):
         self.assert_refused(TypeError, "must have dtype int32", cached_attention, **wide)
 
     @on_backends("emulator", "paddle-gpu", "torch-gpu")
-    def test_an_unchecked_entry_counts_as_the_nearest_block(self):
+    def test_an_unchecked_entry_counts_as_the_nearest_block_and_is_reported(self):
         arguments = self.make([2], [7], 4)
         expected = self.check_op(arguments | {"block_tables": i32([[0, 1, 3]])})
-        wild = i32([[-(2**31), 1, 2**31 - 1]])
-        self.assert_same(self.run_op(arguments | {"block_tables": wild})[0], expected)
+        for wild in [-(2**31), 1, 3], [0, 1, 2**31 - 1]:
+            with self.assert_reported("block_tables"):
+                out, _ = self.run_op(arguments | {"block_tables": i32([wild])})
+            self.assert_same(out, expected)

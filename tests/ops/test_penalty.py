@@ -198,7 +198,8 @@ class PenaltyTest(OpTest):
         )
         self.assert_refused(ValueError, "prompt_len is 2 in row 0", penalise, **arguments)
         if self.backend.is_gpu:
-            self.assertEqual(self.call(penalise, **arguments).tolist(), [[2, 4], [4, 2]])
+            with self.assert_reported("prompt_len"):
+                self.assertEqual(self.call(penalise, **arguments).tolist(), [[2, 4], [4, 2]])
 
     @on_backends()
     def test_too_few_rows(self):

@@ -247,6 +247,10 @@ class VerifyDrafts(OpTest):
             ([2, 1], "sums to 3"),
         ]:
             self.assert_refused(ValueError, pattern, verify_drafts, logits, drafts, i32(lengths))
+            if self.backend.is_gpu:
+                with self.assert_reported("seq_lens_output"):
+                    self.call(verify_drafts, logits, drafts, i32(lengths), top_k=1)
         if self.backend.is_gpu:
-            result = self.call(verify_drafts, logits, drafts, i32([2, 2]), top_k=1)
+            with self.assert_reported("seq_lens_output"):
+                result = self.call(verify_drafts, logits, drafts, i32([2, 2]), top_k=1)
             self.assertEqual(result.counts.tolist(), [2, 0])

@@ -50,12 +50,16 @@ class OutputLayoutTest(OpTest):
         op = speculate_get_output_padding_offset
         for message, arguments in [
             ("out_token_num is 2, but row 2 ends at token 3", (SUMS, i64([2]), LENGTHS)),
-            ("_tmp makes row 1 run from token 1 to -1", (i32([3, 9, 9]), i64([3]), LENGTHS)),
+            (
+                "output_cum_offsets_tmp makes row 1 run from token 1 to -1",
+                (i32([3, 9, 9]), i64([3]), LENGTHS),
+            ),
             ("seq_lens_output is -1 in row 1", (SUMS, i64([3]), i32([1, -1, 2]))),
         ]:
             self.assert_refused(ValueError, message, op, *arguments, 4)
             if self.backend.is_gpu:
-                self.assertEqual(len(self.call(op, *arguments, 4)[0]), arguments[1][0])
+                with self.assert_reported(message.split()[0]):
+                    self.assertEqual(len(self.call(op, *arguments, 4)[0]), arguments[1][0])
 
     @on_backends()
     def test_bad_arguments(self):
@@ -218,7 +222,8 @@ class NgramMatchTest(OpTest):
             arguments = decoding([1, 2, 3], [1, 2], rows=2, **changes)
             self.assert_refused(ValueError, message, ngram_match, **arguments)
             if self.backend.is_gpu:
-                self.assertEqual(self.run_in_place(arguments)[1], [1, 2])
+                with self.assert_reported(*changes):
+                    self.assertEqual(self.run_in_place(arguments)[1], [1, 2])
             idle = arguments | {"seq_lens_decoder": i32([0, 1])}
             self.assertEqual(self.run_in_place(idle)[1], [0, 2])
 

@@ -51,6 +51,7 @@ void read_paging(Call& call, AttentionParams& params) {
   }
   params.block_shift = lowest_bit(static_cast<uint64_t>(block_size));
   params.block_tables = tables.matrix<const int32_t>(kAnySize, at_least(1));
+  params.bad_block = call.alarm(tables);
   Sequences& sequences = params.sequences;
   sequences = read_sequences(call, call["cu_seqlens"], call["slots"], call["past_lens"], tables,
                              tables.size(1) * block_size);

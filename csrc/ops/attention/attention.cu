@@ -32,6 +32,7 @@ __device__ __forceinline__ void append(const AttentionParams& params, const Span
     key.copy_element(col);
     value.copy_element(col);
   }
+  if (head == 0) params.check_pages(span, token, threadIdx.x, kThreads);
 }
 
 template <class T, int kHeads, bool kWhole>

@@ -25,12 +25,21 @@ struct AttentionParams {
   AnyArray<3> out;
   Matrix<const int32_t> block_tables;  // each slot's pages, if given
   int block_shift;                     // a block has 2^this rows
+  Alarm bad_block;
 
   // A page that the cache lacks counts as the nearest that it has.
   FD_SHARED Place place_of(const Span& span, int64_t position) const {
     if (block_tables.cols == 0) return {span.slot, position};
     const int64_t page = block_tables[span.slot][position >> block_shift];
     return {clamped(page, key_cache.sizes[0] - 1), position & (key_cache.sizes[2] - 1)};
+  }
+
+  // Reports such pages. `place_of` is in the innermost loop, so this is apart from it: `threads`
+  // threads call it for each token of a live span, and share the table when it is the span's last.
+  FD_SHARED void check_pages(const Span& span, int64_t token, int thread, int threads) const {
+    if (block_tables.cols == 0 || token + 1 != span.end) return;
+    for (int64_t i = thread; i <= span.position_of(token) >> block_shift; i += threads)
+      bad_block.check(within(block_tables[span.slot][i], key_cache.sizes[0]));
   }
 
   FD_SHARED static AnyVector row_at(const AnyArray<4>& cache, Place place, int64_t head) {

@@ -1,6 +1,7 @@
 // Each row's generated ids, and what the ops that end a row look for in them.
 #pragma once
 
+#include "core/alarm.h"
 #include "core/views.h"
 
 namespace fd {
@@ -10,9 +11,10 @@ template <class T>
 struct Generated {
   Matrix<T> ids;
   Vector<const int64_t> prompt_lens;  // empty if the buffer holds no prompts
+  Bounds prompt_bounds;
 
   FD_SHARED int64_t start(int64_t row) const {
-    return prompt_lens.size > 0 ? clamped(prompt_lens[row], ids.cols) : 0;
+    return prompt_lens.size > 0 ? clamped(prompt_bounds.check(prompt_lens[row]), ids.cols) : 0;
   }
 
   // To the end of the buffer's row.
@@ -37,6 +39,13 @@ struct StopSequences {
 
   FD_SHARED bool can_match(int64_t length, int64_t count) const {
     return length > 0 && length <= ids.sizes[2] && length <= count;
+  }
+
+  FD_SHARED bool any_can_match(int64_t row, int64_t count) const {
+    for (int64_t index = 0; index < lengths.cols; ++index) {
+      if (can_match(lengths[row][index], count)) return true;
+    }
+    return false;
   }
 
   // Whether `count` tokens, of which `token_at(i)` gives each, end with one of the row's sequences.

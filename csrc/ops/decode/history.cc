@@ -17,7 +17,9 @@ void run(Call& call) {
                              .encoder = encoder.vector<const int32_t>(rows),
                              .decoder = decoder.vector<const int32_t>(rows),
                              .step_idx = step_idx.vector<const int64_t>(rows),
-                             .stop_flags = stop_flags.vector<const bool>(rows)};
+                             .stop_flags = stop_flags.vector<const bool>(rows),
+                             .bad_step = call.alarm(step_idx),
+                             .bad_encoder = call.alarm(encoder)};
 
   if (call.checks_contents()) {
     HistoryParams host = params;

@@ -12,6 +12,7 @@ struct HistoryParams {
   Vector<const int32_t> encoder, decoder;
   Vector<const int64_t> step_idx;
   Vector<const bool> stop_flags;
+  Alarm bad_step, bad_encoder;
 
   FD_SHARED bool records(int64_t row) const {
     return !stop_flags[row] && (encoder[row] != 0 || decoder[row] != 0) && step_idx[row] > 0;
@@ -24,7 +25,7 @@ struct HistoryParams {
   FD_SHARED void process(int64_t row) const {
     if (!records(row)) return;
     const int64_t step = step_idx[row], col = fed_column(row);
-    if (step < pre_ids[row].size && col < input_ids.cols)
+    if (bad_step.check(step < pre_ids[row].size) && bad_encoder.check(col < input_ids.cols))
       pre_ids[row].set(step, input_ids[row][col]);
   }
 };

@@ -51,6 +51,7 @@ void run(Call& call) {
   PenaltyParams params = read_params(call, batch);
   params.prompt_ids = prompt_ids.matrix<const int64_t>(at_least(batch));
   params.prompt_len = prompt_len.vector<const int64_t>(at_least(batch));
+  params.bad_prompt_len = call.alarm(prompt_len);
   if (call.checks_contents()) {
     const auto lengths = call.on_host(prompt_len).vector<const int64_t>();
     const auto generated = call.on_host(call["cur_len"]).vector<const int64_t>();

@@ -49,6 +49,7 @@ struct PenaltyParams {
   int64_t batch;
   // In a speculative step: the sequence of each row of logits, and the first row of each sequence.
   Vector<const int32_t> sequences, first_rows;
+  Alarm bad_prompt_len;
 
   FD_SHARED bool is_speculative() const { return sequences.size > 0; }
   FD_SHARED int64_t sequence_of(int64_t row) const {
@@ -76,7 +77,11 @@ struct PenaltyParams {
     const int64_t length = cur_len[own], drafts = is_speculative() ? row - first_rows[own] : 0;
     if (length < 0) return;
     if (length < min_len[own] && drafts < min_len[own] - length) visit(eos_ids, kEarlyEnd);
-    if (!is_speculative()) visit(first(prompt_ids[own], prompt_len[own]), kInPrompt);
+    if (!is_speculative()) {
+      const int64_t count = prompt_len[own];
+      bad_prompt_len.check(count <= prompt_ids.cols);
+      visit(first(prompt_ids[own], count), kInPrompt);
+    }
     visit(first(pre_ids[own], is_speculative() ? length : INT64_MAX), kGeneratedOnce);
   }
 };

@@ -15,9 +15,9 @@ inline const Arg& history_arg(const Call& call, const char* older = "pre_ids") {
 template <class T>
 Generated<T> read_generated(Call& call, const Arg& buffer, int64_t batch) {
   const Arg& prompt_lens = call.args.or_none("prompt_lens");
-  const Generated<T> generated{buffer.matrix<T>(at_least(batch)),
-                               prompt_lens.vector<const int64_t>(at_least(batch))};
-  call.expect_values(prompt_lens, batch, {0, generated.ids.cols});
+  Generated<T> generated{buffer.matrix<T>(at_least(batch)),
+                         prompt_lens.vector<const int64_t>(at_least(batch))};
+  generated.prompt_bounds = call.expect_values(prompt_lens, batch, {0, generated.ids.cols});
   return generated;
 }
 

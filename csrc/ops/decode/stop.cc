@@ -19,17 +19,17 @@ void run(Call& call) {
                           .pre_ids = read_generated<const int64_t>(call, pre_ids, sampled.size),
                           .sequences = read_stop_sequences(call, rows),
                           .beam_search = call["beam_search"].integer != 0,
-                          .stops_every_row = call["prefill_one_step_stop"].integer != 0};
+                          .stops_every_row = call["prefill_one_step_stop"].integer != 0,
+                          .bad_step = call.alarm(step_idx)};
 
   if (call.checks_contents()) {
     const auto steps = call.on_host(step_idx).vector<const int64_t>();
-    const auto lengths = call.on_host(call["stop_seqs_len"]).matrix<const int32_t>();
+    const StopSequences sequences{params.sequences.ids,
+                                  call.on_host(call["stop_seqs_len"]).matrix<const int32_t>()};
     const auto history = on_host(call, params.pre_ids);
     for (int64_t row = 0; row < sampled.size; ++row) {
-      if (steps[row] <= history[row].size) continue;
       // A row with no sequence to compare never reads its history.
-      for (int64_t index = 0; index < lengths.cols; ++index) {
-        if (!params.sequences.can_match(lengths[row][index], steps[row])) continue;
+      if (steps[row] > history[row].size && sequences.any_can_match(row, steps[row])) {
         step_idx.reject("is ", steps[row], " in row ", row, ", but ", pre_ids.name(), " has ",
                         history[row].size, " columns for generated ids");
       }

@@ -14,11 +14,15 @@ struct StopParams {
   Generated<const int64_t> pre_ids;
   StopSequences sequences;
   bool beam_search, stops_every_row;
+  Alarm bad_step;
 
   FD_SHARED bool ends_with_stop_sequence(int64_t row) const {
     const Vector<const int64_t> history = pre_ids[row];
-    return step_idx[row] <= history.size &&
-           sequences.end(row, step_idx[row], [&](int64_t i) { return history[i]; });
+    const int64_t step = step_idx[row];
+    if (step <= history.size)
+      return sequences.end(row, step, [&](int64_t i) { return history[i]; });
+    bad_step.check(!sequences.any_can_match(row, step));
+    return false;
   }
 
   FD_SHARED int64_t num_items() const { return sampled.size; }

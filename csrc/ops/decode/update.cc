@@ -42,6 +42,9 @@ const RegisterOp op_2026(
 void run_paged(Call& call) {
   const NextInputs inputs = read_inputs(call);
   const Extent rows = at_least(inputs.num_items());
+  const auto expect_lengths = [&](const char* name) {
+    return call.expect_values(call[name], inputs.num_items(), {0, INT32_MAX / 2});
+  };
   const PagedUpdateParams params{inputs,
                                  call["stop_flags"].vector<bool>(rows),
                                  call["is_block_step"].vector<bool>(rows),
@@ -50,9 +53,9 @@ void run_paged(Call& call) {
                                  call["prompt_lens"].vector<const int64_t>(rows),
                                  call["block_tables"].matrix<const int32_t>(rows),
                                  call["block_size"].integer_in(at_least(1)),
-                                 call["prefill_one_step_stop"].integer != 0};
-  call.expect_values(call["seq_lens_this_time"], inputs.num_items(), {0, INT32_MAX / 2});
-  call.expect_values(call["seq_lens_decoder"], inputs.num_items(), {0, INT32_MAX / 2});
+                                 call["prefill_one_step_stop"].integer != 0,
+                                 expect_lengths("seq_lens_this_time"),
+                                 expect_lengths("seq_lens_decoder")};
   launch_reporting(call, params, call["not_need_stop"]);
 }
 

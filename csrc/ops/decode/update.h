@@ -2,6 +2,7 @@
 // left.
 #pragma once
 
+#include "core/alarm.h"
 #include "core/views.h"
 
 namespace fd {
@@ -51,11 +52,13 @@ struct PagedUpdateParams : NextInputs {
   Matrix<const int32_t> block_tables;
   int64_t block_size;
   bool stops_every_row;
+  Bounds this_time_bounds, decoder_bounds;
   Vector<bool> is_busy;
 
   // Returns whether the row still runs.
   FD_SHARED bool process(int64_t row) const {
-    const int64_t length = int64_t{decoder[row]} + this_time[row];
+    const int64_t length =
+        decoder_bounds.check(decoder[row]) + this_time_bounds.check(this_time[row]);
     const bool runs = !stop_flags[row] && goes_on(row, length);
     set_lengths(row, runs, length);
     if (!runs) stop_flags.set(row, true);

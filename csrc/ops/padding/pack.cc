@@ -60,6 +60,10 @@ void run(Call& call) {
     params.encoder = args.encoder->vector<const int32_t>(rows);
   }
   const int64_t tokens = token_count(call, args.token_num, args.num_tokens);
+  params.checked_rows = params.this_time.size;
+  params.allows_long_drafts = true;
+  params.alarms = {call.alarm(args.cum_offsets), call.alarm(args.this_time),
+                   call.alarm(args.token_num)};
   if (call.checks_contents()) check_contents(call, args, params, tokens);
 
   params.packed_ids = call.output(tokens).vector<int64_t>();

@@ -1,6 +1,7 @@
 // get_padding_offset and speculate_get_padding_offset: pack each row's ids end to end.
 #pragma once
 
+#include "core/alarm.h"
 #include "core/views.h"
 #include "cuda/runtime.h"
 
@@ -38,6 +39,17 @@ struct Boundaries {
   }
 };
 
+// For an op that is given its rows' boundaries, their lengths and the number of tokens.
+struct RowAlarms {
+  Alarm bad_offset, bad_length, bad_count;
+
+  FD_SHARED void check(int64_t begin, int64_t end, int64_t length, int64_t tokens) const {
+    bad_offset.check(begin <= end);
+    bad_length.check(length >= 0);
+    bad_count.check(length <= 0 || begin + length <= tokens);
+  }
+};
+
 struct PackParams {
   Matrix<const int64_t> input_ids;
   Boundaries boundaries;
@@ -51,12 +63,25 @@ struct PackParams {
   Vector<int64_t> packed_ids;
   Vector<int32_t> batch_ids, cu_seqlens_q, cu_seqlens_k;  // the last two may be empty
 
+  int64_t checked_rows = 0;
+  bool allows_long_drafts = false;
+  RowAlarms alarms;
+
   FD_SHARED bool reads_drafts(int64_t row) const { return encoder.size > 0 && encoder[row] <= 0; }
 
   FD_SHARED void write_boundary(int64_t row) const {
     const auto boundary = static_cast<int32_t>(boundaries[row]);
     cu_seqlens_q.set(row, boundary);
     cu_seqlens_k.set(row, boundary);
+  }
+
+  FD_SHARED void check_row(int64_t row) const {
+    const int64_t begin = boundaries[row], end = boundaries[row + 1], length = this_time[row];
+    const bool fits = reads_drafts(row) ? allows_long_drafts || length <= draft_tokens.cols
+                                        : length <= input_ids.cols;
+    alarms.bad_offset.check(end <= INT32_MAX);
+    alarms.bad_length.check(fits);
+    alarms.check(begin, end, length, packed_ids.size);
   }
 
   // A column past the end of its source reads as 0.
@@ -69,9 +94,12 @@ struct PackParams {
   }
 
   // On a GPU each token finds its own row, so one launch writes every slot and none needs a fill.
-  FD_SHARED int64_t num_items() const { return greater(packed_ids.size, cu_seqlens_q.size); }
+  FD_SHARED int64_t num_items() const {
+    return greater(greater(packed_ids.size, cu_seqlens_q.size), checked_rows);
+  }
 
   FD_SHARED void process(int64_t item) const {
+    if (item < checked_rows) check_row(item);
     if (item < cu_seqlens_q.size) write_boundary(item);
     if (item < packed_ids.size) write_token(item, boundaries.row_of(item));
   }

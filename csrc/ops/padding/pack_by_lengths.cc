@@ -56,7 +56,12 @@ StartsParams pack(Call& call) {
     params.encoder = encoder.vector<const int32_t>(rows);
   }
   const int64_t tokens = call["token_num"].integer_in({0, INT32_MAX});
-  if (tokens > 0 && call.checks_contents()) check_contents(call, params, tokens);
+  if (tokens > 0) {
+    if (call.checks_contents()) check_contents(call, params, tokens);
+    params.checked_rows = this_time.size;
+    params.alarms = {.bad_length = call.alarm(call["seq_lens_this_time"]),
+                     .bad_count = call.alarm(call["token_num"])};
+  }
 
   params.packed_ids = call.output().vector<int64_t>();
   params.batch_ids = call.output().vector<int32_t>();

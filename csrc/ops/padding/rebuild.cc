@@ -51,26 +51,15 @@ int64_t count_output_rows(Call& call, RebuildIndex index) {
   return packed.size(0) - skipped;
 }
 
-// An older FastDeploy passed the padding before each row in place of the boundaries. That list has
-// one entry a row, and steps by each row's padding where ours steps by its length.
-bool holds_cum_offsets(const RebuildIndex& index, int64_t packed_rows) {
-  if (index.cu_seqlens.size != index.this_time.size) return false;
-  bool steps_by_length = index.batch() > 0 || packed_rows == 0;
-  for (int64_t sequence = 0; sequence < index.batch(); ++sequence) {
-    const int64_t step = int64_t{index.cu_seqlens[sequence + 1]} - index.cu_seqlens[sequence];
-    if (step + index.this_time[sequence] != index.max_input_length) return false;
-    steps_by_length &= step == index.this_time[sequence];
-  }
-  return !steps_by_length;
+[[noreturn]] void refuse_cum_offsets() {
+  fail(ErrorKind::kType, "argument 2 holds cum_offsets [B], but must be cu_seqlens_q [B + 1]");
 }
 
 void check_contents(Call& call, int64_t rows, int64_t first_token_rows) {
   const auto& [packed, cu_seqlens, this_time, decoder, encoder, offsets] = call.args.first_of<6>();
   const RebuildIndex index =
       make_index(call.args, [&](const Arg& arg) { return call.on_host(arg); });
-  if (!goes_by_sequence(call.args) && holds_cum_offsets(index, packed.size(0))) {
-    fail(ErrorKind::kType, "argument 2 holds cum_offsets [B], but must be cu_seqlens_q [B + 1]");
-  }
+  if (index.holds_cum_offsets(packed.size(0))) refuse_cum_offsets();
   const auto check_source = [&](int64_t source, const char* output, int64_t row) {
     if (source == RebuildIndex::kNoSequence) {
       offsets.reject("sends output row ", row, " outside the ", index.batch(), " sequences");
@@ -91,8 +80,13 @@ void run(Call& call) {
   const Arg &first_token_out = call["first_token_out"],
             &num_tokens = call.args.or_none("num_tokens");
   RebuildParams params{.index = make_index(call.args, [](const Arg& arg) { return arg; }),
-                       .packed = packed.any_matrix(kFloats)};
+                       .packed = packed.any_matrix(kFloats),
+                       .bad_boundary = call.alarm(cu_seqlens),
+                       .bad_offset = call.alarm(offsets)};
   int64_t rows = params.index.batch();
+  // Those of one row look like an empty batch, for which no kernel would run to report them.
+  if (!goes_by_sequence(call.args) && rows == 0 && this_time.numel() > 0 && packed.size(0) > 0)
+    refuse_cum_offsets();
   if (offsets.given()) {
     if (first_token_out.given() && call["enable_logprob"].integer) {
       params.first_token_out =

@@ -24,17 +24,17 @@ void run(Call& call) {
   const auto& [tokens, lens, ngram_size, sequences] = call.args.first_of<4>();
   BansParams params{.tokens = tokens.any_matrix(kIntegers)};
   const int64_t rows = params.tokens.rows;
-  const auto read = [&](const Arg& arg, Extent range) {
+  const auto read = [&](const Arg& arg, Extent range, Bounds& bounds) {
     const PerRow<int64_t> values = arg.per_row_integer(rows);
     if (arg.is_tensor) {
-      call.expect_values(arg, rows, range);
+      bounds = call.expect_values(arg, rows, range);
     } else {
       arg.integer_in(range);
     }
     return values;
   };
-  params.lengths = read(lens, {0, params.tokens.cols});
-  params.ngram_sizes = read(ngram_size, at_least(0));
+  params.lengths = read(lens, {0, params.tokens.cols}, params.length_bounds);
+  params.ngram_sizes = read(ngram_size, at_least(0), params.ngram_bounds);
   params.sequences = read_sequences(sequences, rows);
   params.out = call.output().matrix<int64_t>();
   call.launch(Each<BansParams>{params});

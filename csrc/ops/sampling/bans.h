@@ -1,6 +1,7 @@
 // banned_next_ids: the ids that would complete a repeated n-gram or a banned sequence.
 #pragma once
 
+#include "core/alarm.h"
 #include "core/views.h"
 
 namespace fd {
@@ -9,6 +10,7 @@ namespace fd {
 struct BansParams {
   AnyMatrix tokens;
   PerRow<int64_t> lengths, ngram_sizes;
+  Bounds length_bounds, ngram_bounds;
   AnyArray<3> sequences;  // each row's, each ended by a negative id
   Matrix<int64_t> out;
 
@@ -16,8 +18,9 @@ struct BansParams {
 
   FD_SHARED void process(int64_t item) const {
     const int64_t row = item / out.cols, column = item - row * out.cols;
-    const AnyVector history = tokens[row].slice(0, clamped(lengths[row], tokens.cols));
-    const int64_t start = column - sequences.sizes[1], size = ngram_sizes[row];
+    const AnyVector history =
+        tokens[row].slice(0, clamped(length_bounds.check(lengths[row]), tokens.cols));
+    const int64_t start = column - sequences.sizes[1], size = ngram_bounds.check(ngram_sizes[row]);
     int64_t id = -1;
     if (start < 0) {
       id = completion(history, without_padding(sequences[row][column]));

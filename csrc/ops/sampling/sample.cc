@@ -63,6 +63,7 @@ void run_verify(Call& call) {
   VerifyParams params{.logits = read_logits(call.args.front(), call["vocab_size"]),
                       .drafts = drafts.any_matrix(kIntegers, kAnySize, {0, 1 << 20})};
   params.lengths = lengths.any_vector(kIntegers, params.drafts.rows);
+  params.bad_length = call.alarm(lengths);
   if (call.checks_contents()) {
     check_lengths(call.on_host(lengths), params.drafts.cols + 1, params.logits.rows);
   }

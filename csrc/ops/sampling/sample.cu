@@ -12,7 +12,7 @@ __global__ void find_starts(FD_PARAMS VerifyParams params) {
     const int64_t sequence = first + lane_idx();
     const int64_t length = sequence < params.ids.rows ? params.length(sequence) : 0;
     const int64_t end = total + warp_running_sum(length);
-    if (sequence < params.ids.rows) params.starts.set(sequence, end - length);
+    if (sequence < params.ids.rows) params.set_start(sequence, end - length);
     total = from_lane(kWarpSize - 1, end);
   }
 }

@@ -1,6 +1,7 @@
 // `sample` and `verify_drafts`: whole rows of logits in, tokens out.
 #pragma once
 
+#include "core/alarm.h"
 #include "cpu/isa.h"
 #include "cuda/runtime.h"
 #include "ops/sampling/options.h"
@@ -46,6 +47,7 @@ struct VerifyParams {
   // The words between the masks of a sequence's positions, or else of the rows of logits.
   int64_t mask_stride = 0;
   bool masks_follow_logits = false;
+  Alarm bad_length;
 
   RowsShape shape() const {
     return {ids.rows * ids.cols, logits.cols, options.num_edited_ids() + drafts.cols};
@@ -54,6 +56,12 @@ struct VerifyParams {
   FD_SHARED int64_t length(int64_t sequence) const {
     const int64_t length = lengths.integer(sequence);
     return within(length, ids.cols + 1) ? length : 0;
+  }
+
+  FD_SHARED void set_start(int64_t sequence, int64_t start) const {
+    const int64_t length = lengths.integer(sequence);
+    bad_length.check(within(length, ids.cols + 1) && start + length <= logits.rows);
+    starts.set(sequence, start);
   }
 
   template <class Row>

@@ -26,7 +26,10 @@ void run(Call& call) {
                            .this_time = this_time.vector<int32_t>(),
                            .max_ngram_size = call["max_ngram_size"].integer_in({0, kLongestNgram}),
                            .budget = call["token_budget"].integer_in({0, INT32_MAX}),
-                           .first_column = !has_one_buffer};
+                           .first_column = !has_one_buffer,
+                           .bad_prompt_len = call.alarm(input_ids_len),
+                           .bad_step = call.alarm(step_idx),
+                           .bad_draft_count = call.alarm(draft_token_num)};
 
   if (call.checks_contents()) {
     NgramParams host = params;

@@ -57,6 +57,7 @@ struct NgramParams {
   Vector<int32_t> this_time;
   int64_t max_ngram_size, budget;
   int first_column;  // of the generated ids: 1 in the older form, which leaves a slot empty
+  Alarm bad_prompt_len, bad_step, bad_draft_count;
 
   FD_SHARED bool is_prefill(int64_t row) const { return encoder[row] > 0; }
   FD_SHARED bool is_decode(int64_t row) const { return !is_prefill(row) && decoder[row] != 0; }
@@ -66,10 +67,11 @@ struct NgramParams {
     const int64_t step = step_idx[row], prompt_size = greater<int64_t>(input_ids_len[row], 0);
     const int64_t asked = draft_token_num[row];
     const Vector<const int64_t> history = pre_ids[row];
-    const bool fits = step <= history.size - first_column && prompt_size <= input_ids.cols &&
-                      asked < draft_tokens.cols;
-    if (!is_decode(row) || !fits || step <= 0 || asked <= 0 || max_dec_len[row] <= step + 1)
-      return {};
+    if (!is_decode(row)) return {};
+    const bool fits = bad_prompt_len.check(prompt_size <= input_ids.cols) &&
+                      bad_step.check(step <= history.size - first_column) &&
+                      bad_draft_count.check(asked < draft_tokens.cols);
+    if (!fits || step <= 0 || asked <= 0 || max_dec_len[row] <= step + 1) return {};
     return {{input_ids[row].data, prompt_size, input_ids.col_stride},
             {history.data, step - 1 + first_column, history.stride},
             lesser(max_ngram_size, step),

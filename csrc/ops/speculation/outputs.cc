@@ -37,6 +37,7 @@ void run_offsets(Call& call) {
   params.boundaries = {cum_offsets.vector<const int32_t>(at_least(batch)), batch,
                        width.integer_in({0, INT32_MAX})};
   const int64_t tokens = token_count(call, token_num, num_tokens);
+  params.alarms = {call.alarm(cum_offsets), call.alarm(lengths), call.alarm(token_num)};
 
   if (call.checks_contents()) {
     Boundaries boundaries = params.boundaries;

@@ -22,6 +22,7 @@ struct OutputOffsetsParams {
   Boundaries boundaries;
   Vector<const int32_t> lengths;
   Vector<int32_t> token_offsets, row_offsets;
+  RowAlarms alarms;
 
   FD_SHARED int32_t padding_before(int64_t row) const {
     return row == 0 ? 0 : boundaries.cum_offsets[row - 1];
@@ -36,7 +37,10 @@ struct OutputOffsetsParams {
   FD_SHARED int64_t num_items() const { return greater(token_offsets.size, row_offsets.size); }
 
   FD_SHARED void process(int64_t item) const {
-    if (item < row_offsets.size) row_offsets.set(item, padding_before(item));
+    if (item < row_offsets.size) {
+      alarms.check(boundaries[item], boundaries[item + 1], lengths[item], token_offsets.size);
+      row_offsets.set(item, padding_before(item));
+    }
     if (item < token_offsets.size) write_token(item, boundaries.row_of(item));
   }
 };

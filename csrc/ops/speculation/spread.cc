@@ -20,6 +20,7 @@ void run(Call& call) {
       call["top_p"].vector<const float>(rows), call["top_k"].vector<const int64_t>(rows),
       call["infer_seed"].vector<const int64_t>(rows)};
   call["token_num_output"].integer_in({0, INT32_MAX});
+  const Alarm bad_start = call.alarm(starts);
   if (call.checks_contents()) {
     const auto host = call.on_host(starts).vector<const int32_t>();
     for (int64_t i = 0; i <= batch; ++i) {
@@ -34,7 +35,8 @@ void run(Call& call) {
   call.launch(Each<SpreadParams>{params});
   Vector<int64_t> seeds = call["infer_seed"].vector<int64_t>();
   seeds.size = batch;
-  call.launch(Each<AdvanceSeedsParams>{{seeds, call["increment"].integer}});
+  call.launch(Each<AdvanceSeedsParams>{
+      {seeds, call["increment"].integer, starts.vector<const int32_t>(), bad_start}});
 }
 
 const RegisterOp op({.name = "build_sampling_params",

@@ -38,9 +38,17 @@ struct SpreadParams {
 struct AdvanceSeedsParams {
   Vector<int64_t> seeds;
   int64_t increment;
+  // Checked here, where an item is a sequence.
+  Vector<const int32_t> starts;
+  Alarm bad_start;
 
   FD_SHARED int64_t num_items() const { return seeds.size; }
-  FD_SHARED void process(int64_t row) const { seeds.set(row, advance_seed(seeds[row], increment)); }
+
+  FD_SHARED void process(int64_t row) const {
+    const int32_t start = starts[row], end = starts[row + 1];
+    seeds.set(row, advance_seed(seeds[row], increment));
+    bad_start.check(start <= end && (row > 0 || start == 0));
+  }
 };
 
 }  // namespace fd

@@ -45,7 +45,8 @@ void run_accept(Call& call) {
     params.targets = required(call, "target_tokens").vector<const int64_t>();
     params.logit_rows = params.targets.size;
   }
-  call.expect_values(call["cu_seqlens_q_output"], params.this_time.size, {0, params.logit_rows});
+  params.first_logit_bounds = call.expect_values(call["cu_seqlens_q_output"], params.this_time.size,
+                                                 {0, params.logit_rows});
   call.launch(Each<AcceptParams>{params});
 }
 
@@ -84,8 +85,8 @@ void run_stop(Call& call) {
       call["min_tokens"].vector<const int64_t>(rows),
       call["stop_flags"].vector<const bool>(rows),
       read_stop_sequences(call, rows),
-      {call["end_ids"].vector<const int64_t>(at_least(1))}};
-  call.expect_values(call["accept_num"], accepted.rows, {0, accepted.cols});
+      {call["end_ids"].vector<const int64_t>(at_least(1))},
+      call.expect_values(call["accept_num"], accepted.rows, {0, accepted.cols})};
   call.launch(Each<AcceptedStopParams>{params});
 }
 
@@ -101,22 +102,24 @@ void run_record(Call& call) {
   const auto stop_flags = call["stop_flags"].vector<bool>();
   const int64_t slots = stop_flags.size;
   const Extent rows = at_least(slots);
-  const RecordParams params{stop_flags,
-                            call["is_paused"].vector<const bool>(rows),
-                            call["seq_lens_this_time"].vector<int32_t>({0, slots}),
-                            call["seq_lens_encoder"].vector<int32_t>(rows),
-                            call["seq_lens_decoder"].vector<int32_t>(rows),
-                            call["step_output_len"].vector<int32_t>(rows),
-                            call["step_input_ids"].matrix<int64_t>(rows, at_least(1)),
-                            call["step_output_ids"].matrix<int64_t>(rows),
-                            read_generated<int64_t>(call, call["token_ids_all"], slots),
-                            call["step_idx"].vector<int64_t>(rows),
-                            call["max_dec_len"].vector<const int64_t>(rows),
-                            {call["end_tokens"].vector<const int64_t>(at_least(1))}};
-  call.expect_values(call["step_output_len"], slots, {0, params.outputs.cols});
-  for (const char* name : {"step_idx", "seq_lens_encoder", "seq_lens_decoder"}) {
-    call.expect_values(call[name], slots, {0, INT32_MAX / 2});
-  }
+  RecordParams params{stop_flags,
+                      call["is_paused"].vector<const bool>(rows),
+                      call["seq_lens_this_time"].vector<int32_t>({0, slots}),
+                      call["seq_lens_encoder"].vector<int32_t>(rows),
+                      call["seq_lens_decoder"].vector<int32_t>(rows),
+                      call["step_output_len"].vector<int32_t>(rows),
+                      call["step_input_ids"].matrix<int64_t>(rows, at_least(1)),
+                      call["step_output_ids"].matrix<int64_t>(rows),
+                      read_generated<int64_t>(call, call["token_ids_all"], slots),
+                      call["step_idx"].vector<int64_t>(rows),
+                      call["max_dec_len"].vector<const int64_t>(rows),
+                      {call["end_tokens"].vector<const int64_t>(at_least(1))}};
+  constexpr Extent kLengths(0, INT32_MAX / 2);
+  params.count_bounds =
+      call.expect_values(call["step_output_len"], slots, {0, params.outputs.cols});
+  params.step_bounds = call.expect_values(call["step_idx"], slots, kLengths);
+  params.encoder_bounds = call.expect_values(call["seq_lens_encoder"], slots, kLengths);
+  params.decoder_bounds = call.expect_values(call["seq_lens_decoder"], slots, kLengths);
   launch_reporting(call, params, call["has_running_seqs"]);
 }
 

@@ -32,6 +32,7 @@ struct AcceptParams {
   Vector<const int64_t> max_dec_len, step_idx;
   EndIds end_ids;
   bool rejects_all, accepts_all;
+  Bounds first_logit_bounds;
 
   FD_SHARED int64_t num_items() const { return outputs.rows; }
 
@@ -46,7 +47,7 @@ struct AcceptParams {
     const bool takes_drafts = !rejects_all && encoder[row] == 0 && reasoning[row] != 1;
     const int64_t num_drafts = takes_drafts ? lesser<int64_t>(this_time[row], drafts.cols) - 1 : 0;
     for (int64_t place = 0;; ++place) {
-      const int64_t source = first_logits[row] + place;
+      const int64_t source = first_logit_bounds.check(first_logits[row]) + place;
       if (!within(source, logit_rows)) return place;
       int64_t token = place < num_drafts ? drafts[row][place + 1] : -1;
       const bool is_accepted = place < num_drafts && (accepts_all || agrees(source, token));
@@ -91,12 +92,14 @@ struct AcceptedStopParams {
   Vector<const bool> stop_flags;
   StopSequences sequences;
   EndIds end_ids;
+  Bounds count_bounds;
 
   FD_SHARED int64_t num_items() const { return accepted.rows; }
 
   FD_SHARED void process(int64_t row) const {
     const Vector<const int64_t> history = generated[row];
-    const int64_t step = step_idx[row], count = clamped(counts[row], accepted.cols);
+    const int64_t step = step_idx[row],
+                  count = clamped(count_bounds.check(counts[row]), accepted.cols);
     if (stop_flags[row] || !within(step, history.size + 1) || step + count < min_tokens[row])
       return;
     const auto token_at = [&](int64_t i) {
@@ -119,6 +122,7 @@ struct RecordParams {
   Vector<int64_t> step_idx;
   Vector<const int64_t> max_dec_len;
   EndIds end_ids;
+  Bounds count_bounds, step_bounds, encoder_bounds, decoder_bounds;
   Vector<bool> is_busy;
 
   FD_SHARED int64_t num_items() const { return stop_flags.size; }
@@ -135,8 +139,8 @@ struct RecordParams {
 
   FD_SHARED bool record(int64_t row) const {
     const Vector<int64_t> history = generated[row];
-    const int64_t step = clamped(step_idx[row], INT32_MAX),
-                  offered = clamped(counts[row], outputs.cols);
+    const int64_t step = clamped(step_bounds.check(step_idx[row]), INT32_MAX),
+                  offered = clamped(count_bounds.check(counts[row]), outputs.cols);
     int64_t count = 0;
     bool ends = false;
     for (; count < offered && !ends; ++count) {
@@ -151,8 +155,10 @@ struct RecordParams {
     counts.set(row, static_cast<int32_t>(count));
     step_idx.set(row, step + count);
     if (ends) stop_flags.set(row, true);
-    const int64_t growth = encoder[row] > 0 ? encoder[row] : decoder[row] > 0 ? count : 0;
-    decoder.set(row, static_cast<int32_t>(decoder[row] + growth));
+    const int64_t prompt = encoder_bounds.check(encoder[row]),
+                  past = decoder_bounds.check(decoder[row]);
+    const int64_t growth = prompt > 0 ? prompt : past > 0 ? count : 0;
+    decoder.set(row, static_cast<int32_t>(past + growth));
     encoder.set(row, lesser(encoder[row], 0));
     return !ends;
   }

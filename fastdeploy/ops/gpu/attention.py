@@ -25,9 +25,9 @@ def cached_attention(
     rival FlashAttention. The five float tensors share one dtype, float32, float16 or bfloat16,
     and may have any strides.
 
-    A sequence that would outgrow its cache, offsets that decrease or pass T, a slot past S and two
-    sequences in one slot raise ValueError on the CPU, and on a GPU under FASTDEPLOY_CHECK_INPUTS=1.
-    Unchecked, a sequence that leads outside a tensor counts as padding.
+    A sequence that would outgrow its cache, offsets that decrease or pass T, a slot past S and a
+    block that the cache lacks raise ValueError, on a GPU at a later call. So do two sequences in
+    one slot, but on a GPU only under FASTDEPLOY_CHECK_INPUTS=1.
 
     Args:
         q: [T, Hq, D], with D from 1 to 256.
@@ -41,8 +41,7 @@ def cached_attention(
         scale: Multiplies the scores. The default is 1 / sqrt(D).
         block_tables: int32 [S, N], for a paged cache. The caches are then [blocks, Hkv, L, D] with
             L a power of two, and a slot's position p lies in the block at [slot, p // L]. Slots may
-            share the blocks that this call does not write. Unchecked, an entry that is no block
-            counts as the nearest that is.
+            share the blocks that this call does not write.
 
     Returns:
         [T, Hq, D] in the dtype of `q`.

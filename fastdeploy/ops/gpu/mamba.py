@@ -8,9 +8,8 @@ so prefill, chunked prefill and decode are the same call. Three int32 or int64 t
 - `past_lens` [B]: the tokens that it had before. At 0 the slot's old contents are ignored.
 
 Padding, and rows outside every sequence, give zeros. Padding and empty sequences touch no state.
-Offsets that decrease or pass T, a slot past S, a negative past length and two sequences in one
-slot raise ValueError on the CPU, and on a GPU under FASTDEPLOY_CHECK_INPUTS=1. Unchecked, a
-sequence that leads outside a tensor counts as padding, and sequences that overlap are undefined.
+Offsets that decrease or pass T, a slot past S and a negative past length raise ValueError, on a GPU
+at a later call. So do two sequences in one slot, but on a GPU only under FASTDEPLOY_CHECK_INPUTS=1.
 
 Floats are float32, float16 or bfloat16, with any strides, and arithmetic is in float32. On one
 device, a sequence's results are the same bit for bit however it is chunked or batched.
