@@ -177,6 +177,14 @@ class SpeculativeStep(Case):
         self.assertEqual(self.results(ops.top_p_candidates, *args)[1:], [[[0, 1, 2]], [3]])
 
     @on_backends()
+    def test_candidates_refuse_the_offsets_of_an_earlier_form(self):
+        args = f32([[0.5, 0.5]] * 2), f32([0.9, 0.9]), i32([0, 7]), 2, 8
+        self.assert_refused(ValueError, "output is 7 in row 1", ops.top_p_candidates, *args)
+        if self.backend.is_gpu:
+            with self.assert_reported("batch_id_per_token_output"):
+                self.call(ops.top_p_candidates, *args)
+
+    @on_backends()
     def test_verifying(self):
         zero, no = i32([0]), flags(0)
         for end, expected in [(2, [[4, 5, 9, -1], [3]]), (5, [[4, 5, -1, -1], [2]])]:

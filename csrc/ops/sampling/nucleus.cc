@@ -43,11 +43,13 @@ void run_candidates(Call& call) {
   const AnyMatrix probs = read_probs(call["probs"]);
   call["candidates_len"].integer_in({1, kMostRanked});
   const AnyVector top_p = call["top_p"].any_vector(kFloats);
-  const auto sequences =
-      call["batch_id_per_token_output"].vector<const int32_t>(at_least(probs.rows));
+  const Arg& owners = call["batch_id_per_token_output"];
+  const auto sequences = owners.vector<const int32_t>(at_least(probs.rows));
+  // An earlier FastDeploy passed each row's padding here, which is far more than any sequence.
+  const Bounds bounds = call.expect_values(owners, probs.rows, {-1, top_p.size - 1});
   const CandidatesParams params{probs, call.output().any_matrix(kFloats),
                                 call.output().matrix<int64_t>()};
-  const CutCandidates cut{params, top_p, sequences, call.output().vector<int32_t>()};
+  const CutCandidates cut{params, top_p, sequences, bounds, call.output().vector<int32_t>()};
   call.launch(params);
   call.launch(Each<CutCandidates>{cut});
 }

@@ -2,6 +2,7 @@
 // its likeliest token down, until the sum reaches top_p, whatever the whole row sums to.
 #pragma once
 
+#include "core/alarm.h"
 #include "ops/sampling/probabilities.h"
 
 namespace fd {
@@ -75,12 +76,13 @@ struct CandidatesParams {
 struct CutCandidates : CandidatesParams {
   AnyVector top_p;
   Vector<const int32_t> sequences;
+  Bounds sequence_bounds;
   Vector<int32_t> lengths;
 
   FD_SHARED int64_t num_items() const { return probs.rows; }
 
   FD_SHARED void process(int64_t item) const {
-    const int64_t sequence = sequences[item];
+    const int64_t sequence = sequence_bounds.check(sequences[item]);
     bool is_open = within(sequence, top_p.size);
     int length = 0;
     float sum = 0;

@@ -121,7 +121,7 @@ def top_p_candidates(
 
     Returns:
         Probabilities [O, C] and ids [O, C], with 0 in unused slots, and lengths [O]. The length is
-        C if that many fall short of `top_p`, and 0 for a row with a NaN or of no sequence.
+        C if that many fall short of `top_p`, and 0 for a row with a NaN or whose sequence is -1.
 
     Example:
         >>> import numpy as np
