@@ -10,9 +10,12 @@ from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 from ..ops.gpu.for_layers import add_bias, decay_rates
 from ._branch import Branch, CacheShapes
 from ._config import TransformerConfig, quotient
-from ._matrices import Projection
+from ._matrices import MOST_OWN_ROWS, Projection
 from ._part import ONES, Part, Start, Weight
 from ._step import Step
+
+# The length of the chunks in which a GPU scans a long prompt.
+_CHUNK_SIZE = 256
 
 
 class CausalConv(Part):
@@ -96,6 +99,8 @@ class MambaMixer(Branch):
         if bias is not None:
             projected = add_bias(projected, bias)
         xbc = self.conv1d(columns(projected, inner, self.channels), conv_state, step)
+        # A recorded step has -1 rows, so its bits never depend on how a prompt was cut.
+        is_long = x.shape[0] > MOST_OWN_ROWS
         y = selective_scan(
             columns(xbc, 0, self.heads, self.head_dim),
             columns(projected, inner + self.channels, self.heads),
@@ -108,6 +113,7 @@ class MambaMixer(Branch):
             *step.sequences,
             dt_min=self.dt_min,
             dt_max=self.dt_max,
+            chunk_size=_CHUNK_SIZE if is_long and step.device.is_gpu else None,
         )
         return self.out_proj(self.norm(columns(y, 0, inner), columns(projected, 0, inner)))
 

@@ -50,6 +50,7 @@ def selective_scan(
     *,
     dt_min: float = 0.0,
     dt_max: float = math.inf,
+    chunk_size: int | None = None,  # which changes only the rounding
 ) -> Array:
     x, dt = x.astype(np.float64), dt.astype(np.float64)
     A, D, dt_bias = (array.astype(np.float64).reshape(-1, 1) for array in (A, D, dt_bias))

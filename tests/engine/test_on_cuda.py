@@ -9,6 +9,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
+from fastdeploy.network import _mixer
 from fastdeploy.ops.gpu import rebuild_padding
 from tests.emulator import arrays
 from tests.emulator.arrays import EmulatedArray
@@ -40,6 +41,17 @@ def test_log_probabilities_are_the_cpus(kind, dtype, folder_of):
         SamplingParams(prompt_logprobs=0, max_tokens=0, logprobs=0),
     )
     np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES[dtype])
+
+
+def test_only_a_long_step_scans_in_chunks(folder_of, monkeypatch):
+    monkeypatch.setattr(_mixer, "_CHUNK_SIZE", 16)
+    monkeypatch.setattr(_mixer, "selective_scan", scan := mock.Mock(wraps=_mixer.selective_scan))
+    params = replace(SHORT, max_tokens=2, logprobs=1, prompt_logprobs=0)
+    (result,) = emulated_llm(folder_of("mamba2"), dtype="float32").generate(IDS[:70], params)
+    asked = {(call.args[0].shape[0], call.kwargs["chunk_size"]) for call in scan.call_args_list}
+    assert {(rows, size) for rows, size in asked if size} == {(70, 16)} and len(asked) > 1
+    (expected,) = LLM(folder_of("mamba2"), framework="numpy").generate(IDS[:70], params)
+    np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES["float32"])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "nemotron_h"])

@@ -295,6 +295,7 @@ class Calls:
             D=self._floats(heads),
             dt_bias=self._floats(heads),
             state=self._floats(6, heads, size, width, dtype=np.float32),
+            chunk_size=self._pick(None, 1, 2, 3),
         )
 
     def gated_rms_norm(self):

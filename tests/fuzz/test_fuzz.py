@@ -43,7 +43,7 @@ class Fuzz(OracleTest):
     def test_every_op_is_covered(self):
         # These run inside other wrappers, but the last, which gets no input but its own messages.
         inner = {"logprobs", "processed_logprobs", "sample_shard"}
-        names = {name.removesuffix("_from_buffer") for name in dlpack.op_names()}
+        names = {name for name in dlpack.op_names() if not dlpack.first_form(name)}
         self.assertEqual(names - set(OPS), inner)
 
     def test_every_wrapper_passes_each_argument_where_its_op_has_that_name(self):
@@ -54,6 +54,8 @@ class Fuzz(OracleTest):
             with mock.patch.object(_compiled, "call", seen), mock.patch.dict(vars(home), call=seen):
                 WRAPPERS[name](**given)
             op, *values = seen.call_args_list[0].args
+            if op in dispatch.FORMS:
+                op, values = dispatch._shortest_form(op, values)
             passed = dict(zip((each.name for each in parameters_of(op)), values, strict=True))
             for key, value in given.items():
                 if isinstance(value, np.ndarray) and any(value is each for each in values):

@@ -1,11 +1,13 @@
 import itertools
 import math
+import os
+from unittest import mock
 
 import numpy as np
 
 from fastdeploy.ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 from tests.ops.sequence_ops import SLOTS, SequenceOpTests, as_columns, sequences, tolerance
-from tests.parity import FLOATS, LAYOUTS, OpTest, f32, on_backends
+from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i64, on_backends
 
 
 class CausalConv1dTest(SequenceOpTests, OpTest):
@@ -138,9 +140,63 @@ class SelectiveScanTest(SequenceOpTests, OpTest):
         # Each thread counts its own loads of offsets and slots, which a warp shares.
         self.assertLess(counts["loaded_bytes"], 1.25 * state_bytes)
 
+    def long_memory(self, tokens, *args, **sizes):
+        """A state that decays slowly, so that a wrong one shows many chunks later."""
+        arguments = self.make(tokens, *args, **sizes)
+        return arguments | {"A": arguments["A"] / 20}
+
+    @on_backends()
+    def test_chunks_of_any_size(self):
+        batch = sequences([3, 41, 1, 9, 0, 20], [1, 3, 5, -7, 2, 0], [0, 0, 64, 0, 0, 63])
+        for size, dtype in zip([1, 4, 10, 20, 40, 2**62], itertools.cycle(FLOATS)):
+            with self.subTest(chunk_size=size):
+                self.check_op(self.long_memory(77, dtype, heads=2) | batch | {"chunk_size": size})
+
+    @on_backends()
+    def test_chunks_of_any_shape_of_state(self):
+        batch = sequences([1, 7], [4, 0], [9, 2]) | {"chunk_size": 2}
+        for sizes, layout in zip(self.sizes, itertools.cycle(LAYOUTS)):
+            with self.subTest(**sizes):
+                arguments = self.long_memory(8, **sizes)
+                self.check_op({name: layout(array) for name, array in arguments.items()} | batch)
+        self.check_op(self.long_memory(8, heads=2, head_size=40, state_size=256) | batch)
+
+    @on_backends()
+    def test_chunks_do_not_depend_on_the_batch(self):
+        arguments = self.long_memory(30, heads=2) | {"chunk_size": 7}
+        alone, states = self.run_op(arguments | sequences([30], [2], [1]))
+        crowd = self.rows(arguments, [*range(9), *range(30), 5])
+        crowd["x"][[0, -1]] = np.nan
+        out, written = self.run_op(crowd | sequences([9, 30, 1], [0, 2, 1], [4, 1, 0]))
+        self.assert_same([out[9:-1], written["state"][2]], [alone, states["state"][2]])
+
+    @on_backends("emulator")
+    def test_chunks_run_side_by_side_unless_plain_kernels_are_forced(self):
+        arguments = self.make(128, heads=1, groups=1) | sequences([128], [0], [0])
+        in_order = self.run_op(arguments)[0]
+        # A block meets two barriers for each 16 tokens that it walks.
+        for setting, launches, barriers in [("0", 3, 2), ("1", 1, 16)]:
+            with mock.patch.dict(os.environ, FASTDEPLOY_PLAIN_KERNELS=setting):
+                with self.backend.emulator.counting() as counts:
+                    out = self.run_op(arguments | {"chunk_size": 16})[0]
+                found = counts["launches"], counts["barriers"], counts["syncs"]
+                self.assertEqual(found, (launches, barriers, 0))
+        self.assert_same(out, in_order)
+
+    @on_backends("emulator")
+    def test_chunks_of_any_contents_stay_inside_the_tensors(self):
+        arguments = self.make(20, heads=1, groups=1) | {"chunk_size": 3}
+        for _ in range(25):
+            offsets = self.rng.choice(i64([-(2**63), -1, 0, 1, 7, 12, 19, 20, 21, 2**63 - 1]), 5)
+            batch = sequences([], [0, 1, 1, SLOTS], [0, 1, 2, 3]) | {"cu_seqlens": offsets}
+            states = self.run_op(arguments | batch)[1]
+            self.assert_same(states["state"][2:], arguments["state"][2:])
+
     @on_backends()
     def test_bad_arguments(self):
         good = self.mixed_batch()
+        message = "chunk_size must be 1 or more, got 0"
+        self.assert_refused(ValueError, message, selective_scan, **good, chunk_size=0)
         for error, name, value, message in [
             (ValueError, "dt", self.normal(29, 3), r"must have shape \[29, 4\], got \[29, 3\]"),
             (ValueError, "A", self.normal(4, 16), r"must have shape \[4, 1\]"),

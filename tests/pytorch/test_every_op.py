@@ -74,7 +74,8 @@ def test_a_traced_call_gives_the_eager_result(name):
 def test_opcheck():
     checked = set()
     for name in OPS:
-        for first_seed in range(0, 20 if name.startswith(("sample", "verify_drafts")) else 1):
+        has_forms = name.startswith(("sample", "verify_drafts", "selective_scan"))
+        for first_seed in range(20 if has_forms else 1):
             call = Call(name, first_seed)
             with Recorder() as recorder:
                 call.run(call)

@@ -30,6 +30,8 @@ void run(Call& call) {
   if (!(dt_min.real <= dt_max.real)) {
     dt_min.reject("must be at most dt_max, got ", dt_min.real, " and ", dt_max.real);
   }
+  const Arg& chunk_size = call.args.or_none("chunk_size");
+  params.chunk_size = chunk_size.given() ? chunk_size.integer_in(at_least(1)) : tokens;
   params.sequences = read_sequences(call, cu_seqlens, slots, past_lens, state);
   params.out = call.output().any_array(kFloats, tokens, heads, head_size);
   if (x.numel() > 0) call.launch(params);
@@ -39,7 +41,8 @@ const RegisterOp op(
     {.name = "selective_scan",
      .parameters = {tensor("x"), tensor("dt"), tensor("A"), tensor("B"), tensor("C"), tensor("D"),
                     tensor("dt_bias"), tensor("state").in_place(), tensor("cu_seqlens"),
-                    tensor("slots"), tensor("past_lens"), real("dt_min"), real("dt_max")},
+                    tensor("slots"), tensor("past_lens"), real("dt_min"), real("dt_max"),
+                    integer("chunk_size").starts_form("selective_scan_in_chunks")},
      .outputs = {"out"},
      .infer = infer,
      .run = run});

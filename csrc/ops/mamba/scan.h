@@ -19,6 +19,7 @@ struct ScanParams {
   AnyArray<4> state;
   Sequences sequences;
   float dt_min, dt_max;
+  int64_t chunk_size;  // a GPU may cut a longer sequence, and scan its chunks side by side
   AnyArray<3> out;
 
   FD_SHARED int64_t heads() const { return x.sizes[1]; }

@@ -73,6 +73,7 @@ def selective_scan(
     *,
     dt_min: float = 0.0,
     dt_max: float = float("inf"),  # to_static evaluates defaults without this module's imports
+    chunk_size: int | None = None,
 ) -> Tensor:
     """Runs the Mamba-2 recurrence. For each head, token by token:
 
@@ -95,6 +96,9 @@ def selective_scan(
         past_lens: Each sequence's earlier tokens. At 0 its state starts from zeros.
         dt_min: The least step.
         dt_max: The greatest step.
+        chunk_size: Lets a GPU scan a long sequence in chunks of so many tokens, side by side. 256
+            suits most models. The last bits then depend on how a sequence is cut into calls. The
+            CPU gives the same result with it as without.
 
     Returns:
         y, [T, H, P] in the dtype of `x`.
@@ -111,7 +115,8 @@ def selective_scan(
         [3.0, 2.5]
     """
     sequences = cu_seqlens, slots, past_lens
-    return call("selective_scan", x, dt, A, B, C, D, dt_bias, state, *sequences, dt_min, dt_max)[0]
+    options = dt_min, dt_max, chunk_size
+    return call("selective_scan", x, dt, A, B, C, D, dt_bias, state, *sequences, *options)[0]
 
 
 def gated_rms_norm(
