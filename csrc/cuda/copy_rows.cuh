@@ -40,6 +40,7 @@ __device__ __forceinline__ void copy_segment(const RowCopy& copy, int64_t begin,
 // Ten blocks to a multiprocessor keep 80 KB of loads in flight there.
 template <class Params>
 __global__ void __launch_bounds__(kCopyThreads, 10) copy_rows_kernel(FD_PARAMS Params params) {
+  wait_for_kernel_before();
   const int64_t row_bytes = params.row_bytes(), segments = ceil_div(row_bytes, kSegmentBytes);
   const int64_t item = grid_thread() / kWarpSize, row = item / segments;
   if (row >= params.num_copies()) return;
@@ -51,8 +52,8 @@ __global__ void __launch_bounds__(kCopyThreads, 10) copy_rows_kernel(FD_PARAMS P
 template <class Params>
 void copy_rows(const Params& params, const Gpu& gpu) {
   const int64_t items = params.num_copies() * ceil_div(params.row_bytes(), kSegmentBytes);
-  launch(copy_rows_kernel<Params>, {ceil_div(items, kCopyThreads / kWarpSize), kCopyThreads}, gpu,
-         params);
+  launch_early(copy_rows_kernel<Params>, {ceil_div(items, kCopyThreads / kWarpSize), kCopyThreads},
+               gpu, params);
 }
 
 }  // namespace fd

@@ -8,6 +8,7 @@ namespace fd {
 
 template <class Params>
 __global__ void for_each_kernel(FD_PARAMS Params params) {
+  wait_for_kernel_before();
   for (int64_t item = grid_thread(); item < params.num_items(); item += grid_threads()) {
     params.process(item);
   }
@@ -16,8 +17,8 @@ __global__ void for_each_kernel(FD_PARAMS Params params) {
 template <class Params>
 void for_each_item(const Params& params, const Gpu& gpu) {
   constexpr int kThreads = 128;
-  launch(for_each_kernel<Params>, {blocks_for(params.num_items(), kThreads, gpu), kThreads}, gpu,
-         params);
+  launch_early(for_each_kernel<Params>, {blocks_for(params.num_items(), kThreads, gpu), kThreads},
+               gpu, params);
 }
 
 template <class Params>

@@ -76,6 +76,14 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return result;
 }
 
+// Waits until the kernel before this one on the stream has ended, and its writes can be seen. See
+// launch_early. After a plain launch it returns at once.
+__device__ __forceinline__ void wait_for_kernel_before() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Before sm_90 a cluster is one block.
 #if __CUDA_ARCH__ >= 900
 __device__ __forceinline__ int cluster_size() { return __clusterSizeInBlocks(); }

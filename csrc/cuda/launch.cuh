@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "cuda/intrinsics.cuh"
 #include "cuda/runtime.h"
+#include "cuda/settings.h"
 
 namespace fd {
 
@@ -19,6 +20,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  bool starts_early = false;  // set by launch_early
 };
 
 // Enough blocks for `items`, but no more than keep the card busy: kernels loop over the rest.
@@ -47,14 +49,19 @@ struct LaunchConfig : cudaLaunchConfig_t {
     blockDim = {static_cast<unsigned>(shape.threads), 1, 1};
     dynamicSmemBytes = shape.shared_bytes;
     stream = static_cast<cudaStream_t>(gpu.stream());
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-    attrs = &cluster;
-    numAttrs = shape.cluster > 1;
+    attrs = attributes;
+    if (shape.cluster > 1) {
+      attrs[numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attrs[numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    }
+    if (shape.starts_early) {
+      attrs[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attrs[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
   }
   LaunchConfig(const LaunchConfig&) = delete;
 
-  cudaLaunchAttribute cluster{};
+  cudaLaunchAttribute attributes[2]{};
 };
 
 // How many clusters of this shape the card runs at once. A cluster must lie within one group of
@@ -85,6 +92,20 @@ void launch(void (*kernel)(Params), LaunchShape shape, const Gpu& gpu, const Par
   if (shape.blocks == 0) return;
   const LaunchConfig config(shape, gpu);
   check_cuda(cudaLaunchKernelEx(&config, kernel, params));
+}
+
+// A programmatic dependent launch: the kernel may start while the one before it is ending. Each of
+// its threads must call wait_for_kernel_before, and touch no global memory until then. That holds
+// for weights too, since the kernel before may be a framework's, and may write anything.
+//
+// No kernel of ours lets the next one start sooner than its own end, so a framework's kernel that
+// follows sees no difference.
+template <class Params>
+void launch_early(void (*kernel)(Params), LaunchShape shape, const Gpu& gpu, const Params& params) {
+  // The wait exists only in code for sm_90, as clusters do. Graphs can hold it from CUDA 12.3 on.
+  shape.starts_early =
+      CUDART_VERSION >= 12030 && gpu.limits().has_clusters && !plain_kernels_forced();
+  launch(kernel, shape, gpu, params);
 }
 
 __device__ __forceinline__ int64_t grid_thread() {

@@ -25,8 +25,21 @@ unsigned most_threads(const void* kernel) {
   return warps > 0 ? 32 * warps : 1024;
 }
 
+// All zeros if the launch does not have it.
+auto attribute_of(const cudaLaunchConfig_t& config, cudaLaunchAttributeID id) {
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    if (config.attrs[i].id == id) return config.attrs[i].val;
+  }
+  return cudaLaunchAttribute{}.val;
+}
+
 unsigned cluster_of(const cudaLaunchConfig_t& config) {
-  return config.numAttrs ? config.attrs->val.clusterDim.x : 1;
+  return std::max(attribute_of(config, cudaLaunchAttributeClusterDimension).clusterDim.x, 1u);
+}
+
+bool starts_early(const cudaLaunchConfig_t& config) {
+  return attribute_of(config, cudaLaunchAttributeProgrammaticStreamSerialization)
+      .programmaticStreamSerializationAllowed;
 }
 
 // An H100 is only sure to hold 64 blocks in clusters of 8.
@@ -169,7 +182,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> body) {
   const Launch launch{config.gridDim.x,        config.blockDim.x,      cluster_of(config),
                       config.dynamicSmemBytes, resolve(config.stream), known(kernel),
-                      std::move(body)};
+                      std::move(body),         starts_early(config)};
+  if (launch.starts_early && !card().has_clusters) {
+    return refuse("code for sm_80 cannot wait for the kernel before");
+  }
   if (launch.stream.device != current_device()) {
     return refuse("the stream is not of the current device");
   }
@@ -194,12 +210,13 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
     launch.stream.capture->push_back([device = current_device(), launch](const Stream& stream) {
       if (stream.device != device) return std::string("the graph is of another device");
       return run_grid({launch.blocks, launch.threads, launch.cluster, launch.shared_bytes, stream,
-                       launch.kernel, launch.body});
+                       launch.kernel, launch.body, launch.starts_early});
     });
     return cudaSuccess;
   }
   if (open_captures) return refuse("a launch on another stream would be missing from the graph");
   ++counts.launches;
+  counts.early_launches += launch.starts_early;
   counts.blocks = std::max<int64_t>(counts.blocks, launch.blocks);
   counts.waves = std::max(counts.waves, (launch.blocks + at_once - 1) / at_once);
   std::string error = run_grid(launch);

@@ -50,6 +50,7 @@ struct Settings {
 struct Counts {
   // Calls from the host. The kernels inside a graph are no launches.
   int64_t launches = 0, graph_launches = 0, copies = 0, syncs = 0, allocations = 0;
+  int64_t early_launches = 0;  // of `launches`
   int64_t loaded_bytes = 0, stored_bytes = 0;
   int64_t contexts = 0;  // a bit for each device that cudaSetDevice made sure had one
   // The most of any launch. A multiprocessor is taken to hold one block.
@@ -95,6 +96,7 @@ struct Launch {
   const Stream& stream;
   Kernel& kernel;
   std::function<void()> body;
+  bool starts_early;  // a programmatic dependent launch
 };
 
 // Runs a whole grid, and returns what went wrong or an empty string.
@@ -110,6 +112,8 @@ inline unsigned cluster_dim;
 const Launch* running_launch();  // null outside a kernel
 [[noreturn]] void trap(const std::string& reason);
 void maybe_yield();
+void wait_for_kernel_before();
+bool kernel_before_may_run();  // as far as this thread knows
 // Returns how many threads voted true. `line` tells the barriers of a kernel apart.
 int block_barrier(bool vote, int line);
 void cluster_arrive();

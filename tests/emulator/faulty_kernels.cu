@@ -22,6 +22,8 @@ enum class Fault {
   kForeignStream,
   kHugeStaticShared,
   kSharedWithoutOptIn,
+  kLoadBeforeWait,
+  kMissingWait,
 };
 
 struct ReverseParams {
@@ -35,8 +37,10 @@ template <int kSharedWords>
 __global__ void __launch_bounds__(kThreads) reverse_kernel(FD_PARAMS ReverseParams params) {
   auto& staged = shared<int32_t[kSharedWords]>();
   const int i = threadIdx.x;
+  if (params.fault == Fault::kMissingWait) return;
   const int32_t* quad = params.in + i / 4 * 4 + (params.fault == Fault::kMisalignedLoad && i == 0);
   const uint4 words = load(reinterpret_cast<const uint4*>(quad));
+  wait_for_kernel_before();
   staged[i] = i % 4 == 0 ? words.x : i % 4 == 1 ? words.y : i % 4 == 2 ? words.z : words.w;
 
   if (params.fault == Fault::kSkippedBarrier && i == 0) return;
@@ -51,7 +55,8 @@ void run(Call& call) {
   const ReverseParams params{in.data, call.output().vector<int32_t>().data, Fault(fault.integer)};
   if (params.fault == Fault::kHostRead) in[0];
 
-  LaunchConfig config({1, kThreads}, call.gpu());
+  const bool early = params.fault == Fault::kLoadBeforeWait || params.fault == Fault::kMissingWait;
+  LaunchConfig config({.blocks = 1, .threads = kThreads, .starts_early = early}, call.gpu());
   auto kernel = reverse_kernel<kThreads>;
   std::optional<CurrentDevice> other;
   const int other_ordinal = 1 - call.gpu().ordinal();

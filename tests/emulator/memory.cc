@@ -59,6 +59,7 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool is_s
   const auto describe = [&] {
     return std::to_string(bytes) + (is_store ? "-byte store" : "-byte load");
   };
+  if (kernel_before_may_run()) trap(describe() + " while the kernel before may be running");
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) trap("misaligned " + describe());
   if (allocation == nullptr) trap("out-of-bounds " + describe());
   if (const char* reason = objection(*allocation, launch->stream))

@@ -1,4 +1,5 @@
 // The DLPack binding over the emulated kernels, and the emulator's own controls.
+#include <cuda_runtime.h>
 #include <pybind11/stl.h>
 
 #include "bindings/dlpack.h"
@@ -18,6 +19,23 @@ struct Memory {
 
   uint8_t* data;
   py::ssize_t size;
+};
+
+// A graph that a framework captures on its current stream.
+struct FrameworkGraph {
+  explicit FrameworkGraph(int device) : stream(streams[device][settings.stream]) {}
+
+  void begin() { stream.capture = &nodes; }
+  void end() { stream.capture = nullptr; }
+
+  void replay() {
+    if (cudaGraphLaunch(&nodes, &stream) != cudaSuccess) {
+      throw std::runtime_error(cudaGetErrorString(cudaErrorLaunchFailure));
+    }
+  }
+
+  Stream& stream;
+  Graph nodes;
 };
 
 struct Exported {
@@ -51,6 +69,11 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
   py::class_<Memory>(module, "Memory", py::buffer_protocol())
       .def(py::init<py::ssize_t, int>())
       .def_buffer([](Memory& memory) { return py::buffer_info(memory.data, memory.size); });
+  py::class_<FrameworkGraph>(module, "Graph")
+      .def(py::init<int>())
+      .def("begin", &FrameworkGraph::begin)
+      .def("end", &FrameworkGraph::end)
+      .def("replay", &FrameworkGraph::replay);
   py::class_<Settings>(module, "Settings")
       .def_readwrite("context", &Settings::context)
       .def_readwrite("stream", &Settings::stream)
@@ -74,6 +97,7 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
                                           {"syncs", taken.syncs},
                                           {"loaded_bytes", taken.loaded_bytes},
                                           {"stored_bytes", taken.stored_bytes},
+                                          {"early_launches", taken.early_launches},
                                           {"contexts", taken.contexts},
                                           {"blocks", taken.blocks},
                                           {"waves", taken.waves},

@@ -28,6 +28,7 @@ struct Barrier {
 
 struct Warp {
   uint32_t runnable = ~0u;
+  uint32_t have_waited = 0;  // for the kernel before
   unsigned arrived = 0;
   // Two sets, since a lane can reach the next exchange before another has read this one.
   uint64_t values[2][kWarpSize];
@@ -89,6 +90,8 @@ void sleep() {
 void thread_body() {
   for (;;) {
     cluster->launch.body();
+    // The kernel after this one could then start before the one before it has ended.
+    if (kernel_before_may_run()) trap("no wait for the kernel before");
     --cluster->block().running;
     sleep();
   }
@@ -180,6 +183,13 @@ void trap(const std::string& reason) {
 
 void maybe_yield() {
   if (order() % 4 == 0) fibers[cluster->thread].suspend();
+}
+
+void wait_for_kernel_before() { cluster->warp().have_waited |= 1u << cluster->thread % kWarpSize; }
+
+bool kernel_before_may_run() {
+  return cluster->launch.starts_early &&
+         !(cluster->warp().have_waited >> cluster->thread % kWarpSize & 1);
 }
 
 // The last thread to arrive wakes them all.

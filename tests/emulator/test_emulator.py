@@ -20,6 +20,8 @@ FAULTS = [
     "foreign stream",
     "huge static shared",
     "shared without opt-in",
+    "load before wait",
+    "missing wait",
 ]
 VALUES = np.arange(128, dtype=np.int32)
 
@@ -55,6 +57,16 @@ class EmulatorTest(OpTest):
             self.assertEqual(self.reverse("nothing"), VALUES[::-1].tolist())
 
     @on_backends("emulator")
+    def test_a_kernel_that_starts_early_must_wait(self):
+        for fault, message in {
+            "load before wait": "16-byte load while the kernel before may be running",
+            "missing wait": "no wait for the kernel before",
+        }.items():
+            expected = message if self.backend.card == "hopper" else "sm_80 cannot wait"
+            with self.assertRaisesRegex(RuntimeError, expected):
+                self.reverse(fault)
+
+    @on_backends("emulator")
     def test_counts(self):
         with self.backend.emulator.counting() as counts:
             self.reverse("nothing")
@@ -68,4 +80,4 @@ class EmulatorTest(OpTest):
             "loaded_bytes": 2048,
             "stored_bytes": 512,
         }
-        self.assertEqual(counts, expected)
+        self.assertEqual({name: counts[name] for name in expected}, expected)

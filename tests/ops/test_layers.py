@@ -1,9 +1,11 @@
 import itertools
+import os
 from unittest import mock
 
 import numpy as np
 
 from fastdeploy import reference
+from fastdeploy.ops.gpu import embedding_gather, gated_rms_norm
 from fastdeploy.ops.gpu.for_layers import (
     ACTIVATIONS,
     activate,
@@ -48,6 +50,29 @@ class LayerOpsTest(OpTest):
             self.check(activate, x, None, "silu", gated=True, tolerance=tolerance)
             self.check(activate, x.copy(), bias, "gelu_tanh", gated=True, tolerance=tolerance)
             self.check(activate, x, bias, "gelu", tolerance=tolerance)
+
+    @on_backends("emulator")
+    def test_small_kernels_start_early_on_an_h100(self):
+        """The emulator fails such a kernel if it does not wait for the one before."""
+        x, weight = self.normal((2, 24)), self.normal(24)
+        for plain, (op, *args) in itertools.product(
+            "01",
+            [
+                (activate, x, None, "silu"),
+                (add_norm, x, None, None, weight, None, 1e-5, False),
+                (gated_rms_norm, x, x, weight),
+                (rotary_angles, i32([0, 1]), weight),
+                (split_heads, x, None, None, None, 1, 1),
+                (embedding_gather, i64([1]), x),
+            ],
+        ):
+            with (
+                mock.patch.dict(os.environ, FASTDEPLOY_PLAIN_KERNELS=plain),
+                self.backend.emulator.counting() as counts,
+            ):
+                self.call(op, *args)
+            starts_early = self.backend.card == "hopper" and plain == "0"
+            self.assertEqual((counts["launches"], counts["early_launches"]), (1, starts_early))
 
     @on_backends()
     def test_add_bias(self):

@@ -15,6 +15,7 @@ struct FastExp {
 
 template <class T, bool kWhole>
 __global__ void __launch_bounds__(kThreads) activate_kernel(FD_PARAMS ActivateParams params) {
+  wait_for_kernel_before();
   const int64_t row_quads = ceil_div(params.out.cols, kQuad);
   for (int64_t quad = grid_thread(); quad < params.out.rows * row_quads; quad += grid_threads()) {
     const int64_t row = quad / row_quads, at = quad % row_quads * kQuad;
@@ -36,8 +37,8 @@ void run_cuda(const ActivateParams& params, Gpu& gpu) {
   const bool whole = has_whole_quads(params.x) && has_whole_quads(params.out);
   const int64_t quads = params.out.rows * ceil_div(params.out.cols, kQuad);
   with_float_type(params.out.dtype, [&]<class T>(T) {
-    launch(whole ? activate_kernel<T, true> : activate_kernel<T, false>,
-           {blocks_for(quads, kThreads, gpu), kThreads}, gpu, params);
+    launch_early(whole ? activate_kernel<T, true> : activate_kernel<T, false>,
+                 {blocks_for(quads, kThreads, gpu), kThreads}, gpu, params);
   });
 }
 

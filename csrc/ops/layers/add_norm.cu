@@ -10,6 +10,7 @@ constexpr int kMostThreads = 512;
 
 template <class T, class Residual, bool kWhole>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(FD_PARAMS AddNormParams params) {
+  wait_for_kernel_before();
   const Vector<Residual> residual = params.residual.as<Residual>()[blockIdx.x];
   const BiasedRow update = params.update[blockIdx.x];
   const int64_t size = residual.size, first = threadIdx.x * kQuad, step = blockDim.x * kQuad;
@@ -58,8 +59,8 @@ void launch_add_norm(const AddNormParams& params, Gpu& gpu) {
   const bool whole = has_whole_quads(params.residual) && has_whole_quads(params.update) &&
                      has_whole_quads(params.weight) && has_whole_quads(params.bias) &&
                      has_whole_quads(params.out);
-  launch(whole ? add_norm_kernel<T, Residual, true> : add_norm_kernel<T, Residual, false>,
-         {params.out.rows, threads}, gpu, params);
+  launch_early(whole ? add_norm_kernel<T, Residual, true> : add_norm_kernel<T, Residual, false>,
+               {params.out.rows, threads}, gpu, params);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ constexpr int kThreads = 256;
 
 template <class T, bool kWhole>
 __global__ void __launch_bounds__(kThreads) split_heads_kernel(FD_PARAMS SplitHeadsParams params) {
+  wait_for_kernel_before();
   const int64_t head_quads = ceil_div(params.half_size(), kQuad);
   const int64_t quads = params.num_heads() * head_quads;
   for (int64_t quad = grid_thread(); quad < quads; quad += grid_threads()) {
@@ -40,8 +41,8 @@ void run_cuda(const SplitHeadsParams& params, Gpu& gpu) {
                      has_whole_quads(params.v);
   const int64_t quads = params.num_heads() * ceil_div(params.half_size(), kQuad);
   with_float_type(params.q.dtype, [&]<class T>(T) {
-    launch(whole ? split_heads_kernel<T, true> : split_heads_kernel<T, false>,
-           {blocks_for(quads, kThreads, gpu), kThreads}, gpu, params);
+    launch_early(whole ? split_heads_kernel<T, true> : split_heads_kernel<T, false>,
+                 {blocks_for(quads, kThreads, gpu), kThreads}, gpu, params);
   });
 }
 

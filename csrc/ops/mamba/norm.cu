@@ -21,6 +21,7 @@ __device__ __forceinline__ Quad<float> load_gated(const NormParams::Group& group
 
 template <class T, bool kWhole>
 __global__ void __launch_bounds__(kMostThreads) norm_kernel(FD_PARAMS NormParams params) {
+  wait_for_kernel_before();
   const NormParams::Group group = params.group(blockIdx.x);
   const int64_t size = params.group_size, first = threadIdx.x * kQuad, step = blockDim.x * kQuad;
 
@@ -53,8 +54,8 @@ void run_cuda(const NormParams& params, Gpu& gpu) {
   const bool whole = params.group_size % kQuad == 0 && has_whole_quads(params.x) &&
                      has_whole_quads(params.gate) && has_whole_quads(params.out);
   with_float_type(params.x.dtype, [&]<class T>(T) {
-    launch(whole ? norm_kernel<T, true> : norm_kernel<T, false>, {params.num_groups(), threads},
-           gpu, params);
+    launch_early(whole ? norm_kernel<T, true> : norm_kernel<T, false>,
+                 {params.num_groups(), threads}, gpu, params);
   });
 }
 

@@ -52,6 +52,7 @@ inline unsigned cluster_idx() { return blockIdx.x / emulator::cluster_dim; }
 
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
+using emulator::wait_for_kernel_before;
 
 inline void cluster_sync() {
   cluster_arrive();
