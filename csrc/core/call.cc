@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "cpu/huge_pages.h"
+#include "cuda/replays.h"
 
 namespace fd {
 namespace {
@@ -90,12 +91,12 @@ void Call::copy_to_host(const void* from, const Arg& to) {
   gpu_->copy_to_host(to.data, from, size_of(to.dtype));
 }
 
-int64_t Call::random_seed() {
-  if (gpu_ && gpu_->is_capturing()) {
-    fail(ErrorKind::kValue, "a CUDA graph would replay one random seed for ever. Pass seed, and ",
-         "advance a tensor of seeds or positions between replays");
+PerRow<int64_t> Call::random_seed() {
+  const int64_t seed = host_.random_seed();
+  if constexpr (kWithCuda) {
+    if (gpu_ && gpu_->is_capturing()) return seed_of_each_replay(seed, *gpu_);
   }
-  return host_.random_seed();
+  return {.scalar = seed};
 }
 
 Call::CpuScope::CpuScope(Call& call)

@@ -42,7 +42,8 @@ class Call {
   // Copies the one element of `from`, on the call's device, into `to`, on the CPU. It syncs.
   void copy_to_host(const void* from, const Arg& to);
 
-  int64_t random_seed();
+  // One seed for all rows, from the framework's generator. In a CUDA graph each replay has its own.
+  PerRow<int64_t> random_seed();
 
   Gpu& gpu() { return *gpu_; }
 

@@ -34,10 +34,16 @@ def _numpy() -> Framework:
 
 def _cupy() -> Framework:
     import cupy
+    import numpy as np
 
     def empty(shape: list[int], dtype: str, like: Any) -> Any:
         with like.device:
             return cupy.empty(shape, dtype)
+
+    def random_seed() -> int:
+        # CuPy draws on the GPU, and a stream that is being captured cannot be waited for.
+        generator = np.random if cupy.cuda.get_current_stream().is_capturing() else cupy.random
+        return int(generator.randint(2**31 - 1))
 
     return Framework(
         cupy.ndarray,
@@ -45,7 +51,7 @@ def _cupy() -> Framework:
         lambda array: array.__dlpack__(stream=-1),
         empty,
         lambda like: cupy.cuda.get_current_stream(like.device.id).ptr,
-        lambda: int(cupy.random.randint(2**31 - 1)),
+        random_seed,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import fastdeploy_emulator as native
 import numpy as np
@@ -77,6 +78,26 @@ def counting():
 
 def capturing():
     return settings(is_capturing=True)
+
+
+@contextlib.contextmanager
+def graph(card):
+    """Captures calls as a framework does, and yields the function that replays them."""
+    captured, pool, empty = native.Graph(CARDS.index(card)), [], EmulatedArray.empty
+
+    def from_pool(*args):
+        pool.append(empty(*args))
+        return pool[-1]
+
+    def replay(_keeps_alive=pool):
+        captured.replay()
+
+    captured.begin()
+    try:
+        with capturing(), mock.patch.object(EmulatedArray, "empty", from_pool):
+            yield replay
+    finally:
+        captured.end()
 
 
 runtime = native.Binding(

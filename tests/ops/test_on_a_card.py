@@ -43,6 +43,25 @@ class CardTest(OpTest):
             graph.replay()
             self.assert_same(self.get(ids), self.check(sample, rows, position=step, **options))
 
+    @unittest.skipIf("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, "a capture needs the cache")
+    @on_backends("torch-gpu")
+    def test_a_graph_without_a_seed_draws_anew(self):
+        torch, logits = self.backend.torch, self.put(self.logits())
+        sample(logits, **OPTIONS)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ids = sample(logits, **OPTIONS)
+        drawn = {(graph.replay(), *ids.tolist()) for _ in range(8)}
+        self.assertGreater(len(drawn), 6)
+
+    @on_backends("torch-gpu")
+    def test_a_kernel_that_starts_early_sees_what_a_frameworks_kernel_wrote(self):
+        torch, ids = self.backend.torch, self.put(i64([0, 2**14 - 1]))
+        table, rows = torch.zeros(2**14, 1024, device=ids.device), []
+        for _ in range(200):
+            rows.append(embedding_gather(ids, table.add_(1)))
+        expected = np.broadcast_to(np.arange(1, 201, dtype="f4")[:, None, None], (200, 2, 1024))
+        self.assert_same(self.get(torch.stack(rows)), expected)
+
     @on_backends("torch-gpu")
     def test_pinned_tensors_and_the_last_card(self):
         torch = self.backend.torch

@@ -7,7 +7,13 @@ import numpy as np
 
 from benchmarks.logits import flat_rows, real_rows
 from fastdeploy import reference
-from fastdeploy.ops.gpu import sample, sample_with_logprobs, verify_drafts
+from fastdeploy.ops.gpu import (
+    rejection_top_p_sampling,
+    sample,
+    sample_with_logprobs,
+    top_p_sampling,
+    verify_drafts,
+)
 from tests.parity import FLOATS, OpTest, f32, i32, i64, on_backends
 
 WIDTH = 128256
@@ -48,9 +54,27 @@ class Launch(OpTest):
             self.assertEqual((counts["launches"], counts["syncs"]), (launches, 0))
 
     @on_backends("emulator")
-    def test_a_graph_cannot_freeze_a_random_seed(self):
-        with self.backend.emulator.capturing():
-            self.assert_refused(ValueError, "would replay one random seed", sample, f32([[1, 2]]))
+    def test_a_graph_without_a_seed_draws_anew_at_each_replay(self):
+        rows, probs = np.zeros((4, 2112), np.float32), np.full((4, 256), 2**-8, np.float32)
+        for op, args, options in [
+            (sample, [rows], {}),
+            (sample, [rows], {"top_k": 8}),
+            (verify_drafts, [rows, i64([[5]] * 4), i32([1] * 4)], {}),
+            (rejection_top_p_sampling, [probs, f32([1] * 4)], {}),
+            (top_p_sampling, [probs, f32([1] * 4)], {}),
+        ]:
+            placed, seen = [self.put(each) for each in args], set()
+            np.random.seed(0)
+            first_seed = int(np.random.randint(2**31))
+            np.random.seed(0)
+            with self.backend.emulator.graph(self.backend.card) as replay:
+                result = op(*placed, **options)
+            for count in range(3):
+                replay()
+                drawn = self.get(result)
+                self.assert_same(drawn, self.call(op, *args, seed=first_seed + count, **options))
+                seen.add(repr(drawn))
+            self.assertEqual(len(seen), 3)
 
     @on_backends("emulator")
     def test_real_rows_are_read_about_once(self):

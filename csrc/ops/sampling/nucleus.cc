@@ -20,8 +20,8 @@ void run_draw(Call& call) {
   const Extent rows = at_least(params.probs.rows);
   params.top_p = call["ps"].per_row_real(rows);
   params.seed = {call["topp_seed"].any_vector(kIntegers, rows), call["seed"].integer};
-  if (!call["topp_seed"].given() && params.seed.scalar == -1)
-    params.seed.scalar = call.random_seed();
+  params.rows_share_seed = !call["topp_seed"].given();
+  if (params.rows_share_seed && params.seed.scalar == -1) params.seed = call.random_seed();
   params.scores = call.output().any_vector(kFloats);
   params.ids = call.output().vector<int64_t>();
   call.launch(params);

@@ -10,6 +10,7 @@ struct TruncatedParams {
   AnyMatrix probs;
   PerRow<float> top_p;
   PerRow<int64_t> seed;
+  bool rows_share_seed;
   AnyVector scores;
   Vector<int64_t> ids;
 
@@ -29,7 +30,7 @@ struct TruncatedParams {
   template <class Row>
   FD_TWIN Key draw(int64_t item, Row& row, Key best) const {
     if (value_of(best) >= top_p[item]) return best;
-    const uint32_t stream = seed.values.data ? 0 : static_cast<uint32_t>(item);
+    const uint32_t stream = rows_share_seed ? static_cast<uint32_t>(item) : 0;
     const auto& track = row.keep(Track<ProbabilityWeights>{
         {value_of(best)}, {static_cast<uint64_t>(seed[item]), 0, stream}});
     const auto mass_from = [&](Key floor) {

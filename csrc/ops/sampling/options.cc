@@ -101,7 +101,7 @@ SampleOptions read_options(Call& call, int64_t rows, int64_t vocab_size, const A
       options.integers[3 + i] = lengths.per_row_integer(rows);
     }
   }
-  if (!seed.given()) options.shared_seed() = call.random_seed();
+  if (!seed.given()) options.seed() = call.random_seed();
   return options;
 }
 

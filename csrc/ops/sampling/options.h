@@ -29,8 +29,9 @@ struct SampleOptions {
 
   int64_t num_edited_ids() const { return prompt_ids.cols + output_ids.cols + bias_ids.cols; }
 
-  FD_SHARED int64_t& shared_seed() { return integers[1].scalar; }
-  FD_SHARED int64_t shared_seed() const { return integers[1].scalar; }
+  FD_SHARED const PerRow<int64_t>& top_k() const { return integers[0]; }
+  FD_SHARED PerRow<int64_t>& seed() { return integers[1]; }
+  FD_SHARED const PerRow<int64_t>& seed() const { return integers[1]; }
 
   // The options for a sequence's next token after `drafts`. Returns false if any is out of range.
   template <class Row>

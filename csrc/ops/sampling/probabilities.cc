@@ -20,12 +20,12 @@ void run_rejection(Call& call) {
   RejectionParams params{.probs = read_probs(probs),
                          .top_p = top_p.per_row_real(at_least(probs.size(0))),
                          .top_k = top_k.per_row_integer(at_least(probs.size(0))),
-                         .seed = seed.integer};
+                         .seed = {.scalar = seed.integer}};
   if (seed.is_tensor) {
     seed.expect(kIntegers, {});
-    params.seed = call.on_host(seed).per_row_integer(1)[0];
+    params.seed.scalar = call.on_host(seed).per_row_integer(1)[0];
   }
-  if (params.seed == -1) params.seed = call.random_seed();
+  if (params.seed.scalar == -1) params.seed = call.random_seed();
   params.ids = call.output().vector<int64_t>();
   call.launch(params);
 }

@@ -18,7 +18,7 @@ struct RejectionParams {
   AnyMatrix probs;
   PerRow<float> top_p;
   PerRow<int64_t> top_k;
-  int64_t seed;
+  PerRow<int64_t> seed;  // the same for all rows
   Vector<int64_t> ids;
 
   RowsShape shape() const { return {probs.rows, probs.cols}; }
@@ -35,7 +35,7 @@ struct RejectionParams {
     if (has_mass(best) && p >= 0) {
       const Key kth = has_top_k ? last_tie(kth_key(row, static_cast<int>(k), best)) : kNoKey;
       const auto& track = row.keep(Track<ProbabilityWeights>{
-          {value_of(best)}, {static_cast<uint64_t>(seed), 0, static_cast<uint32_t>(item)}});
+          {value_of(best)}, {static_cast<uint64_t>(seed[item]), 0, static_cast<uint32_t>(item)}});
       id = id_of(race_within_top_p(row, track, greater(kth, kPositiveFloor),
                                    {best, kLowestFloor, lesser(p, 1.0f)},
                                    [](Key key) { return first_tie(key) + 1; }));

@@ -118,7 +118,7 @@ struct ShardParams {
     if (!row.continue_alone()) return;
     const Vector<int64_t> reply = out[item];
     if (top_keys.cols == 0) {
-      if (row.leads()) reply.set(0, options.shared_seed());
+      if (row.leads()) reply.set(0, options.seed()[item]);
       return list_first_keys(row, own_best, {reply.data + 1, reply.size - 1});
     }
 

@@ -40,7 +40,7 @@ void run_accept(Call& call) {
         required(call, "candidate_lens").vector<const int32_t>(params.logit_rows);
     params.top_p = call["topp"].vector<const float>(rows);
     params.seed = call["seed"].per_row_integer(rows);
-    if (!call["seed"].given()) params.seed.scalar = call.random_seed();
+    if (!call["seed"].given()) params.seed = call.random_seed();
   } else {
     params.targets = required(call, "target_tokens").vector<const int64_t>();
     params.logit_rows = params.targets.size;
