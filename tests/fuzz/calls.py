@@ -23,7 +23,7 @@ class Calls:
         return self._pick(1, 2, 3, 8, 16, 17, 33, 64, 100)
 
     def _vocab(self):
-        return self._pick(1, 2, 7, 32, 63, 64, 65, 300, 1025, 2100)
+        return self._pick(1, 2, 7, 32, 63, 64, 65, 300, 1025, 2200)
 
     def _floats(self, *shape, dtype=None):
         return self._rng.normal(size=shape).astype(dtype or self._dtype)
@@ -185,7 +185,9 @@ class Calls:
         )
 
     def sample(self):
-        vocab = self._vocab()
+        # A GPU has a kernel for a small top-k of a wide row with no edits.
+        is_common = self._pick(False, False, False, True)
+        vocab = self._pick(2112, 2118, 2301) if is_common else self._vocab()
         # Coarse values make ties.
         logits = (3 * self._rng.normal(size=(self._batch, vocab + 2))).round(self._pick(0, 1, 6))
         numbers = dict(
@@ -213,6 +215,9 @@ class Calls:
             options |= dict(
                 prompt_lens=self._pick(4, self._rows(0, 9)), output_lens=self._rows(0, 25)
             )
+        if is_common:
+            options = {k: options[k] for k in ("temperature", "top_p", "min_p") if k in options}
+            options["top_k"] = self._pick(1, 2, 8)
         seed = self._pick(7, self._rows(-(2**63), 2**63 - 1))
         return dict(logits=logits.astype(self._dtype), vocab_size=vocab, seed=seed, **options)
 

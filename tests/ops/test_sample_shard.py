@@ -22,7 +22,7 @@ class Shards(OpTest):
         self.check_whole_rows(token_ids=buffer, prompt_lens=9, output_lens=i64([0, 5, 99, 191]))
 
     def check_whole_rows(self, **history):
-        edges = [0, 67, 67, 1000, 2500]
+        edges = [0, 67, 67, 1000, 3300]
         logits = flat_rows(4, edges[-1]).astype(FLOATS[2])
         options = dict(
             top_k=i64([0, 8, 1200, 0]),

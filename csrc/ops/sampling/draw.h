@@ -26,6 +26,11 @@ struct TopPRule {
   float p;
 };
 
+// Whether top-p keeps a token, from the exact mass of those that rank before it.
+FD_SHARED bool is_inside_top_p(Mass before, Mass total, float p) {
+  return static_cast<double>(before) < p * static_cast<double>(total);
+}
+
 // Says which tokens top-p keeps. The answer is always that of the
 // exact masses, but about 99 in 100 are clear from estimates.
 template <class Row, class Weights>
@@ -60,8 +65,8 @@ class TopP {
   }
 
   FD_TWIN bool keeps_next_exactly(Key floor) {
-    const double total = static_cast<double>(row_.weigh(rule_.mass_floor, weights_));
-    return static_cast<double>(row_.weigh(floor, weights_)) < rule_.p * total;
+    const Mass total = row_.weigh(rule_.mass_floor, weights_);
+    return is_inside_top_p(row_.weigh(floor, weights_), total, rule_.p);
   }
 
   Row& row_;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "cuda/settings.h"
 #include "ops/sampling/gpu_row.cuh"
 
 namespace fd {
@@ -13,6 +14,7 @@ template <class Job>
 struct RowsLaunch {
   Job job;
   RowsShape shape;
+  bool may_peel;
   int64_t first_row;
   char* spill;  // the blocks' workspaces, if shared memory cannot hold one
 };
@@ -21,7 +23,7 @@ struct RowsLaunch {
 template <class Job>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
     rows_kernel(FD_PARAMS RowsLaunch<Job> launch) {
-  GpuRow row(launch.shape, launch.spill);
+  GpuRow row(launch.shape, launch.spill, launch.may_peel);
   launch.job.process(launch.first_row + cluster_idx(), row);
 }
 
@@ -54,24 +56,28 @@ inline std::optional<RowThreads> threads_from_environment() {
   return RowThreads{threads, cluster};
 }
 
+inline bool fits_shared_memory(const RowsShape& shape, const Gpu& gpu) {
+  return Workspace::bytes(shape) + kStaticRowBytes <= gpu.limits().shared_bytes;
+}
+
 template <class Job>
-void launch_rows(const Job& job, Gpu& gpu) {
-  const auto kernel = rows_kernel<Job>;
+void launch_rows(const Job& job, Gpu& gpu, void (*kernel)(RowsLaunch<Job>) = rows_kernel<Job>) {
   const RowsShape shape = job.shape();
   if (shape.rows == 0) return;
   const GpuLimits limits = gpu.limits();
   const auto forced = threads_from_environment();
   const auto [threads, cluster] = forced.value_or(threads_for_row(shape.width));
+  const bool may_peel = !plain_kernels_forced();
   const int64_t bytes = Workspace::bytes(shape);
 
-  if (bytes + kStaticRowBytes <= limits.shared_bytes) {
+  if (fits_shared_memory(shape, gpu)) {
     unlock_shared_memory(kernel, gpu);
     const LaunchShape alone{shape.rows, threads, static_cast<int>(bytes)};
     const LaunchShape grid =
         forced && limits.has_clusters
             ? LaunchShape{shape.rows * cluster, threads, alone.shared_bytes, cluster}
             : spread_over_clusters(kernel, alone, cluster, gpu);
-    return launch(kernel, grid, gpu, RowsLaunch<Job>{job, shape});
+    return launch(kernel, grid, gpu, RowsLaunch<Job>{job, shape, may_peel});
   }
 
   // Workspaces spill to global memory, of which a huge batch takes a bounded amount by turns.
@@ -81,7 +87,7 @@ void launch_rows(const Job& job, Gpu& gpu) {
   char* const spill = gpu.scratch<char>(turn * bytes);
   for (int64_t first = 0; first < shape.rows; first += turn) {
     launch(kernel, {lesser(turn, shape.rows - first), threads}, gpu,
-           RowsLaunch<Job>{job, shape, first, spill});
+           RowsLaunch<Job>{job, shape, may_peel, first, spill});
   }
 }
 

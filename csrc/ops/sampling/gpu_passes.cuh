@@ -12,10 +12,10 @@ namespace fd {
 // Calls body(tile) for this thread's share of the tiles, of which `blocks` each take a part. Runs
 // of a warp's width go to each block in turn, which spreads the likely tokens.
 template <class Body>
-__device__ __forceinline__ void for_own_tiles(int blocks, Body body) {
+__device__ __forceinline__ void for_own_tiles(const GpuTiles& row, int blocks, Body body) {
   const int rank = blocks == 1 ? 0 : cluster_rank();
 #pragma unroll 1
-  for (int tile = (warp_idx() * blocks + rank) * kWarpSize + lane_idx(); tile < the_row().num_tiles;
+  for (int tile = (warp_idx() * blocks + rank) * kWarpSize + lane_idx(); tile < row.num_tiles;
        tile += blocks * blockDim.x) {
     body(tile);
   }
@@ -24,10 +24,10 @@ __device__ __forceinline__ void for_own_tiles(int blocks, Body body) {
 // Gathers this block's wanted tiles, so that the few that a pass needs load side by side. Returns
 // their number, and is a barrier.
 template <class IsWanted>
-__device__ __forceinline__ int set_agenda(int blocks, IsWanted is_wanted) {
+__device__ __forceinline__ int set_agenda(const GpuTiles& row, int blocks, IsWanted is_wanted) {
   Counters& size = Tally::fresh_counters();
-  for_own_tiles(blocks, [&](int tile) {
-    if (is_wanted(tile)) the_row().space.agenda[atomicAdd(size, 1u)] = tile;
+  for_own_tiles(row, blocks, [&](int tile) {
+    if (is_wanted(tile)) row.space.agenda[atomicAdd(size, 1u)] = tile;
   });
   __syncthreads();
   return size[0];
@@ -35,7 +35,7 @@ __device__ __forceinline__ int set_agenda(int blocks, IsWanted is_wanted) {
 
 __device__ __noinline__ inline int set_agenda_to_floor(int blocks, Key floor) {
   const Cut cut(floor);
-  return set_agenda(blocks, [&](int tile) { return the_row().may_admit(cut, tile); });
+  return set_agenda(the_row(), blocks, [&](int tile) { return the_row().may_admit(cut, tile); });
 }
 
 // Calls body(chunk, tile) for this lane's chunks of the agenda.
@@ -51,7 +51,8 @@ __device__ __forceinline__ void for_each_chunk(int agenda_size, Body body) {
 // The row's best key, from the peaks. It has one barrier, since each warp reads the best tile.
 __device__ __forceinline__ Key find_best() {
   Key tile = kNoKey;
-  for_own_tiles(1, [&](int i) { tile = greater(tile, make_key(the_row().space.peaks[i], i)); });
+  for_own_tiles(the_row(), 1,
+                [&](int i) { tile = greater(tile, make_key(the_row().space.peaks[i], i)); });
   tile = Tally::reduce<TakeBest>(1, tile);
   if (!is_token(tile)) return tile < kLowestFloor ? kNoKey : kNanKey;
   Key best = kNoKey;
@@ -66,14 +67,20 @@ __device__ __forceinline__ Key find_best() {
 // A summit is a key that some token of a group reaches. So the k-th highest summit is a floor for k
 // tokens, and a close one if few of those share a group. These two fill the list with summits.
 
+// Whether groups of tiles give a close floor for this k, and how many groups.
+FD_SHARED bool goes_by_tiles(int64_t k, int num_tiles) { return k <= 128 && 4 * k <= num_tiles; }
+
+FD_SHARED int groups_of_tiles(int k, int num_tiles) {
+  return lesser(k <= 64 ? 256 : 512, num_tiles);
+}
+
 // Groups of tiles, dealt out in turn since likely tokens crowd the low ids. A tile's summit has its
 // last id, so that a mass of ties leaves only the first few tiles.
-__device__ __forceinline__ void list_summits_of_tiles(int groups) {
-  const GpuTiles& row = the_row();
+__device__ __forceinline__ void list_summits_of_tiles(const GpuTiles& row, int groups) {
 #pragma unroll 1
   for (int group = threadIdx.x; group < groups; group += blockDim.x) {
     Key summit = kNoKey;
-#pragma unroll 4
+#pragma unroll 1
     for (int tile = group; tile < row.num_tiles; tile += groups) {
       summit = greater(summit, make_key(row.space.peaks[tile], row.first_id(tile + 1) - 1));
     }
@@ -165,7 +172,7 @@ __device__ __forceinline__ Entrant set_pace(int blocks, Key floor, Key best,
   const Cut cut(floor);
   float hope = -kInfinity;
   int holder = -1;
-  for_own_tiles(blocks, [&](int tile) {
+  for_own_tiles(row, blocks, [&](int tile) {
     if (!row.may_admit(cut, tile)) return;
     const int number = row.first_id(tile) / kTileSize;
     const auto draw = track.clocks.of_tile(number);
@@ -186,7 +193,7 @@ __device__ __forceinline__ Entrant race_tiles(int blocks, Key floor, Entrant lea
                                               const Track<Weights>& track) {
   const GpuTiles& row = the_row();
   const Cut cut(floor);
-  const int agenda_size = set_agenda(blocks, [&](int tile) {
+  const int agenda_size = set_agenda(row, blocks, [&](int tile) {
     const float log_weight = track.weights.log_weight(row.peak(tile));
     return row.may_admit(cut, tile) && log_weight >= track.least_log_weight &&
            log_weight + row.space.luck[tile] >= leader.score;

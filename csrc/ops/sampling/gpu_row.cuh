@@ -15,16 +15,28 @@ namespace fd {
 inline constexpr int kStaticRowBytes =
     sizeof(KeyList) + sizeof(GpuTiles) + Tally::kSharedBytes + 4096;
 
-class GpuRow {
+struct GpuLookUp {
+  // A lane for each, so that the loads wait side by side.
+  template <class T, int kCount>
+  __device__ __forceinline__ static void look_up(const PerRow<T> (&options)[kCount], int64_t item,
+                                                 T (&values)[kCount]) {
+    const T own = lane_idx() < kCount ? options[lane_idx()][item] : T{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = from_lane(i, own);
+  }
+};
+
+class GpuRow : public GpuLookUp {
  public:
-  __device__ __forceinline__ GpuRow(const RowsShape& shape, char* spill)
-      : shape_(shape), spill_(spill) {
+  __device__ __forceinline__ GpuRow(const RowsShape& shape, char* spill, bool may_peel)
+      : shape_(shape), spill_(spill), may_peel_(may_peel) {
     update([](Progress& progress) { progress = {.blocks = cluster_size()}; });
   }
 
   __device__ __forceinline__ Key scan(const RowInput& input) {
     if (cluster_size() > 1) cluster_arrive();
-    if (threadIdx.x == 0) shared<GpuTiles>() = GpuTiles(input, Workspace(shape_, spill_));
+    if (threadIdx.x == 0)
+      shared<GpuTiles>() = GpuTiles(input, Workspace(shape_, spill_), may_peel_);
     Tally::open();
     __syncthreads();
     const int num_patches = the_row().is_patched ? build_patches() : 0;
@@ -46,15 +58,6 @@ class GpuRow {
   __device__ __forceinline__ static int width() { return the_row().width; }
 
   __device__ __forceinline__ static float value(int id) { return read_value(id); }
-
-  // A lane for each, so that the loads wait side by side.
-  template <class T, int kCount>
-  __device__ __forceinline__ static void look_up(const PerRow<T> (&options)[kCount], int64_t item,
-                                                 T (&values)[kCount]) {
-    const T own = lane_idx() < kCount ? options[lane_idx()][item] : T{};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = from_lane(i, own);
-  }
 
   template <class T>
   __device__ __forceinline__ static const T& keep(const T& value) {
@@ -93,12 +96,11 @@ class GpuRow {
   }
 
   __device__ __forceinline__ static Key floor_from_peaks(int k) {
-    constexpr int kLargestKForTiles = 128;
-    const bool goes_by_tiles = k <= kLargestKForTiles && 4 * k <= the_row().num_tiles;
-    const int groups = goes_by_tiles ? lesser(k <= 64 ? 256 : 512, the_row().num_tiles)
-                                     : kSummitsPerThread * blockDim.x;
+    const bool by_tiles = goes_by_tiles(k, the_row().num_tiles);
+    const int groups =
+        by_tiles ? groups_of_tiles(k, the_row().num_tiles) : kSummitsPerThread * blockDim.x;
     if (k > groups) return kLowestFloor;
-    goes_by_tiles ? list_summits_of_tiles(groups) : list_summits_of_ids();
+    by_tiles ? list_summits_of_tiles(the_row(), groups) : list_summits_of_ids();
     __syncthreads();
     return greater(select_key(groups, k), kLowestFloor);
   }
@@ -142,6 +144,7 @@ class GpuRow {
 
   const RowsShape& shape_;
   char* const spill_;
+  const bool may_peel_;
 };
 
 }  // namespace fd

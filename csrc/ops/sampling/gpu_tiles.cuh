@@ -74,7 +74,11 @@ struct StoredChunk {
 
   // The chunk must be whole and aligned.
   __device__ __forceinline__ static StoredChunk at(const AnyVector& values, int column) {
-    const auto* source = reinterpret_cast<const uint4*>(values.as<T>().data + column);
+    return at(values.as<T>().data + column);
+  }
+
+  __device__ __forceinline__ static StoredChunk at(const T* first) {
+    const auto* source = reinterpret_cast<const uint4*>(first);
     StoredChunk chunk;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
@@ -142,18 +146,26 @@ struct GpuTiles {
   bool is_patched;
   bool is_aligned;  // chunks start at multiples of 16 bytes
   bool is_dense;    // and all are whole
+  bool may_peel;
 
-  __device__ __forceinline__ GpuTiles(const RowInput& input, const Workspace& space)
+  __device__ __forceinline__ GpuTiles(const RowInput& input, const Workspace& space, bool may_peel)
       : input(input),
         space(space),
         origin(input.first_tile() * kTileSize),
         num_tiles(input.num_tiles()),
         width(static_cast<int>(input.values.size)),
-        is_patched(input.edits.num_ids() > 0) {
+        is_patched(input.edits.num_ids() > 0),
+        may_peel(may_peel) {
     const int lead = (input.first_id - origin) * size_of(input.values.dtype);
     is_aligned = input.values.stride == 1 &&
                  (reinterpret_cast<uintptr_t>(input.values.data) - lead) % 16 == 0;
     is_dense = is_aligned && width > 0 && (input.first_id | width) % kChunkSize == 0;
+  }
+
+  // The range of the tiles that lie wholly inside the row.
+  __device__ __forceinline__ int first_whole() const { return input.first_id != origin; }
+  __device__ __forceinline__ int end_whole() const {
+    return unsigned(input.end_id() - origin) / kTileSize;
   }
 
   __device__ __forceinline__ bool has_mask() const { return input.edits.bitmask.size > 0; }

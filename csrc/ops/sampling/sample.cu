@@ -1,9 +1,26 @@
 #include "cuda/for_each.cuh"
 #include "ops/sampling/gpu_launch.cuh"
+#include "ops/sampling/gpu_top_k.cuh"
 #include "ops/sampling/sample.h"
 
 namespace fd {
 namespace {
+
+// The host cannot read a tensor of top_k, so only a number counts.
+bool takes_top_k_kernel(const SampleParams& params, const Gpu& gpu) {
+  const SampleOptions& options = params.options;
+  return options.top_k().values.data == nullptr &&
+         suits_top_k_kernel(options.top_k().scalar, params.logits.cols) &&
+         params.logits.col_stride == 1 && options.num_edited_ids() == 0 &&
+         options.bitmask.cols == 0 && fits_shared_memory(params.shape(), gpu) &&
+         !plain_kernels_forced();
+}
+
+bool has_dense_rows(const AnyMatrix& logits) {
+  const int64_t step = logits.rows > 1 ? logits.row_stride * size_of(logits.dtype) : 0;
+  return (reinterpret_cast<uintptr_t>(logits.data) | step) % 16 == 0 &&
+         logits.cols % kChunkSize == 0;
+}
 
 // One warp sums the lengths.
 __global__ void find_starts(FD_PARAMS VerifyParams params) {
@@ -31,7 +48,14 @@ struct AcceptDrafts {
 
 }  // namespace
 
-void run_cuda(const SampleParams& params, Gpu& gpu) { launch_rows(params, gpu); }
+void run_cuda(const SampleParams& params, Gpu& gpu) {
+  if (!takes_top_k_kernel(params, gpu)) return launch_rows(params, gpu);
+  with_float_type(params.logits.dtype, [&]<class T>(T) {
+    launch_rows(
+        params, gpu,
+        has_dense_rows(params.logits) ? top_k_kernel<T, DenseRun> : top_k_kernel<T, PeeledRun>);
+  });
+}
 
 void run_cuda(const VerifyParams& given, Gpu& gpu) {
   if (given.ids.rows == 0) return;
