@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
 
 import numpy as np
 import torch
@@ -45,6 +47,12 @@ def _copy_of(tensor: Any) -> Run:
     return lambda _: target.copy_(source)
 
 
+def _plainly(run: Run) -> Run:
+    """The same call on the general kernels."""
+    plain: Run = mock.patch.dict(os.environ, FASTDEPLOY_PLAIN_KERNELS="1")(run)
+    return plain
+
+
 def sampling_trial(rows: Array, device: str, edited: bool = False, **options: Any) -> Trial:
     logits = torch.from_numpy(rows).to(device, torch.bfloat16)
     rounded = _to_numpy(logits[:8])
@@ -68,6 +76,13 @@ def _sampling(device: str, batch: int, flat: bool = False, **options: Any) -> li
     groups = [np.resize(real[i:], (batch, WIDTH)) for i in range(0, len(real), batch)]
     inputs = [flat_rows(batch, WIDTH)] if flat else groups
     return [sampling_trial(rows, device, **options) for rows in inputs]
+
+
+def _common_sampling(device: str, batch: int, width: int) -> list[Trial]:
+    """The top-k kernel beside the general one. Rows of an odd width have their ends peeled."""
+    trial = sampling_trial(np.resize(real_rows(width)[3:], (batch, width)), device, **TOP_K)
+    trial.contenders["ours, plain"] = _plainly(trial.contenders[OURS])
+    return [trial]
 
 
 def _copying(ours: Run, source: Any, picked: Any) -> Trial:
@@ -115,19 +130,63 @@ def _attention(device: str, batch: int, keys: int) -> list[Trial]:
     return [Trial(contenders, is_right, _copy_of(caches[0]))]
 
 
-def _mamba_decode(device: str, batch: int) -> list[Trial]:
-    """One step of a Mamba-2 layer of 2.7B's size. The floor is a copy of the state."""
-    heads, head_size, state_size = 80, 64, 128
+def _mamba_layer(device: str, batch: int, length: int) -> list[Any]:
+    """`selective_scan`'s arguments for a Mamba-2 layer of 2.7B's size, up to `slots`."""
+    heads, head_size, state_size, tokens = 80, 64, 128, batch * length
 
     def random(*shape: int) -> Any:
         return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
-    x, dt = random(batch, heads, head_size), random(batch, heads)
-    b, c = random(batch, 1, state_size), random(batch, 1, state_size)
+    x, dt = random(tokens, heads, head_size), random(tokens, heads)
+    b, c = random(tokens, 1, state_size), random(tokens, 1, state_size)
     per_head = [random(heads).float() for _ in range(3)]
     state = random(batch, heads, head_size, state_size).float()
-    ends = torch.arange(batch + 1, dtype=torch.int32, device=device)
-    args = [x, dt, -per_head[0].abs(), b, c, *per_head[1:], state, ends, ends[:-1], ends[1:]]
+    slots = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    return [x, dt, -per_head[0].abs(), b, c, *per_head[1:], state, slots * length, slots[:-1]]
+
+
+def _mamba_prefill(device: str, tokens: int) -> list[Trial]:
+    """One prompt. The floor reads x, and writes as much."""
+    args = _mamba_layer(device, 1, tokens)
+    args.append(torch.zeros_like(args[-1]))
+    x, dt, a, b, c, d, dt_bias, state, *sequences = args
+    two_heads = x[:, :2], dt[:, :2], a[:2], b, c, d[:2], dt_bias[:2], state[:, :2], *sequences
+    expected = reference.selective_scan(*map(np.copy, map(_to_numpy, two_heads)))
+    contenders: dict[str, Run] = {OURS: lambda _: ops.selective_scan(*args, chunk_size=256)}
+    contenders["ours, plain"] = _plainly(contenders[OURS])
+    if x.is_cuda and importlib.util.find_spec("mamba_ssm"):
+        peer = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+        contenders["mamba-ssm"] = lambda _: peer.mamba_chunk_scan_combined(
+            x[None], dt[None], a, b[None], c[None], 256, D=d, dt_bias=dt_bias, dt_softplus=True
+        )[0]
+
+    def is_right(_: str, out: Any) -> bool:
+        return bool(
+            np.linalg.norm(_to_numpy(out[:, :2]) - expected) < 1e-2 * np.linalg.norm(expected)
+        )
+
+    return [Trial(contenders, is_right, _copy_of(x))]
+
+
+def _norm(device: str, rows: int) -> list[Trial]:
+    """One of the small kernels that start early, beside a plain launch of it."""
+    x = torch.randn(rows, 4096, dtype=torch.bfloat16, device=device)
+    weight = torch.ones_like(x[0])
+    expected = reference.gated_rms_norm(_to_numpy(x), None, _to_numpy(weight))
+    contenders: dict[str, Run] = {OURS: lambda _: ops.gated_rms_norm(x, None, weight)}
+    contenders["ours, plain"] = _plainly(contenders[OURS])
+
+    def is_right(_: str, out: Any) -> bool:
+        return np.allclose(_to_numpy(out), expected, rtol=2**-7)
+
+    return [Trial(contenders, is_right, _copy_of(x))]
+
+
+def _mamba_decode(device: str, batch: int) -> list[Trial]:
+    """One step. The floor is a copy of the state."""
+    args = _mamba_layer(device, batch, 1)
+    args.append(torch.ones_like(args[-1]))
+    state = args[7]
     expected = reference.selective_scan(*map(np.copy, map(_to_numpy, args)))
 
     def is_right(_: str, out: Any) -> bool:
@@ -165,4 +224,9 @@ def others(device: str, sizes: Sizes) -> Work:
     keys, batch = sizes.keys, sizes.sequences
     work[f"attention, {keys:,} keys, B = {batch}"] = partial(_attention, device, batch, keys)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
+    work[f"selective_scan prefill, {keys:,} tokens"] = partial(_mamba_prefill, device, keys)
+    for width in 50_257, 50_264:
+        name = f"k = 50, p = 0.9, V = {width:,}, B = {batch}"
+        work[name] = partial(_common_sampling, device, batch, width)
+    work[f"RMSNorm, B = {batch}"] = partial(_norm, device, batch)
     return work

@@ -58,7 +58,14 @@ def kernel_times(runs: dict[str, Run], device: str) -> dict[str, float]:
         synchronize()
     events = [e for e in trace.events() if e.device_type.name == kind and e.cpu_parent is None]
     events.sort(key=lambda event: event.time_range.start)
-    totals = sum_between_marks([(e.name, e.time_range.elapsed_us()) for e in events])
+    # A kernel that starts early only waits until the one before it has ended.
+    ends = [0, *(event.time_range.end for event in events)]
+    totals = sum_between_marks(
+        [
+            (e.name, max(e.time_range.end - max(e.time_range.start, before), 0))
+            for e, before in zip(events, ends, strict=False)
+        ]
+    )
     if len(totals) != calls * len(runs):
         raise RuntimeError(f"the profiler saw {len(totals)} of {calls * len(runs)} calls")
     return {name: statistics.median(totals[i :: len(runs)]) for i, name in enumerate(runs)}

@@ -90,8 +90,8 @@ def _bytes_loaded(opcode: str) -> int:
 
 
 def loop_around_loads(code: Code) -> Code:
-    """The shortest loop that holds every global load."""
-    loads = [i for i, line in enumerate(code) if line.startswith("LDG")]
+    """The shortest loop that holds every 16-byte global load."""
+    loads = [i for i, line in enumerate(code) if line.startswith("LDG.E.128")]
     labels = {line.rstrip(":"): i for i, line in enumerate(code) if line.startswith(".L")}
     jumps = [(re.search(r"^BRA .*\((\.L\w+)\)", line), i) for i, line in enumerate(code)]
     spans = [(labels[jump[1]], end) for jump, end in jumps if jump]

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor / kQuads)
   }
 }
 
-constexpr int kCarryThreads = 256, kCarriesInFlight = 4;
+constexpr int kCarryThreads = 256, kCarriesInFlight = 8;
 
 FD_SHARED int64_t carry_blocks_per_place(const ChunksParams& params) {
   return ceil_div(params.carried.strides[0], kCarryThreads * kQuad);
