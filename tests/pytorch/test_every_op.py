@@ -75,7 +75,7 @@ def test_opcheck():
     checked = set()
     for name in OPS:
         has_forms = name.startswith(("sample", "verify_drafts", "selective_scan"))
-        for first_seed in range(20 if has_forms else 1):
+        for first_seed in range(40 if has_forms else 1):
             call = Call(name, first_seed)
             with Recorder() as recorder:
                 call.run(call)
