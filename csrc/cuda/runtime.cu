@@ -61,6 +61,7 @@ GpuLimits Gpu::limits() const {
                                       ordinal_));
     // Code for an older architecture has no cluster instructions, whatever card runs it.
     limits.has_clusters = probe.ptxVersion >= 90;
+    limits.has_tensor_cores = probe.ptxVersion >= 80;
     int major;
     check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal_));
     limits.has_bfloat16 = major >= 8;

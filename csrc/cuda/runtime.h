@@ -13,6 +13,7 @@ struct GpuLimits {
   int shared_bytes;  // the most that one block can ask for
   bool has_clusters;
   bool has_bfloat16;
+  bool has_tensor_cores;  // those of sm_80, and code that was built for them
 };
 
 // Makes a device current for as long as it lives.

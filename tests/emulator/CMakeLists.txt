@@ -1,12 +1,13 @@
 # The module fastdeploy_emulator: the ops again, with their .cu files built by the host compiler.
-set(kernel_sources ${cuda_sources} ${CMAKE_CURRENT_SOURCE_DIR}/faulty_kernels.cu)
+set(kernel_sources ${cuda_sources} ${CMAKE_CURRENT_SOURCE_DIR}/faulty_kernels.cu
+  ${CMAKE_CURRENT_SOURCE_DIR}/instructions.cu)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 
 # Checks and glue take longer to optimise than to run. Headers here take the place of the product's
 # own of the same name.
 add_library(emulator_host OBJECT ${host_sources})
 pybind11_add_module(fastdeploy_emulator NO_EXTRAS
-  module.cc device.cc fiber.cc graph.cc memory.cc scheduler.cc ${kernel_sources})
+  module.cc device.cc fiber.cc graph.cc memory.cc scheduler.cc tensor_cores.cc ${kernel_sources})
 foreach(target emulator_host fastdeploy_emulator)
   target_include_directories(${target} BEFORE PRIVATE include .)
   target_compile_definitions(${target} PRIVATE FD_WITH_CUDA=1)

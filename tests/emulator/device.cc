@@ -153,7 +153,9 @@ Stream& resolve(cudaStream_t stream) { return stream ? *stream : streams[current
 
 cudaError_t get_attributes(cudaFuncAttributes* attributes, const void* kernel) {
   *attributes = {static_cast<size_t>(known(kernel).static_bytes), known(kernel).dynamic_limit(),
-                 card().has_clusters ? 90 : 80};
+                 settings.major < 8    ? 75
+                 : card().has_clusters ? 90
+                                       : 80};
   return cudaSuccess;
 }
 

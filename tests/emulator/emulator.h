@@ -51,7 +51,9 @@ struct Counts {
   // Calls from the host. The kernels inside a graph are no launches.
   int64_t launches = 0, graph_launches = 0, copies = 0, syncs = 0, allocations = 0;
   int64_t loaded_bytes = 0, stored_bytes = 0;
-  int64_t contexts = 0;  // a bit for each device that cudaSetDevice made sure had one
+  int64_t products = 0;        // a warp's instructions on the tensor cores
+  int64_t bank_conflicts = 0;  // in load_matrices and copy_async
+  int64_t contexts = 0;        // a bit for each device that cudaSetDevice made sure had one
   // The most of any launch. A multiprocessor is taken to hold one block.
   int64_t blocks = 0, waves = 0, barriers = 0;
 };
@@ -116,8 +118,32 @@ void cluster_arrive();
 void cluster_wait();
 // Returns the value that each lane of the warp brought.
 const uint64_t* warp_exchange(uint64_t value);
+// Once every lane has brought its operands, runs `instruction` on them all.
+void warp_instruction(void (*instruction)(void* const* lanes), void* operands);
+bool is_shared(const void* address, size_t bytes);
 void* static_shared(const void* key, size_t bytes);
 void* dynamic_shared();
 void* map_shared(unsigned rank, const void* variable);
+
+// A thread's copies to shared memory.
+struct AsyncCopies {
+  struct Copy {
+    void* to;
+    const void* from;  // null for zeros
+    int group;
+  };
+  std::vector<Copy> pending;
+  int groups = 0;
+  size_t started = 0;
+  std::vector<uint8_t> used_banks;  // by each copy of this lane and the next seven
+};
+AsyncCopies& async_copies(unsigned thread);  // of the running block
+
+// See csrc/cuda/tensor_cores.cuh.
+void mma(bool is_bfloat16, const uint32_t* left, uint32_t right0, uint32_t right1, float* sums);
+void load_matrices(bool is_transposed, const void* row, uint32_t* words);
+void copy_async(void* to, const void* from, bool is_read);
+void commit_copies();
+void wait_for_copies(int pending_groups);
 
 }  // namespace emulator

@@ -74,6 +74,8 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
                                           {"syncs", taken.syncs},
                                           {"loaded_bytes", taken.loaded_bytes},
                                           {"stored_bytes", taken.stored_bytes},
+                                          {"products", taken.products},
+                                          {"bank_conflicts", taken.bank_conflicts},
                                           {"contexts", taken.contexts},
                                           {"blocks", taken.blocks},
                                           {"waves", taken.waves},

@@ -32,6 +32,8 @@ struct Warp {
   // Two sets, since a lane can reach the next exchange before another has read this one.
   uint64_t values[2][kWarpSize];
   int turn = 0;
+  void (*instruction)(void* const*) = nullptr;  // at which lanes wait; null for an exchange
+  void* operands[kWarpSize];
 };
 
 struct SharedVariable {
@@ -47,6 +49,7 @@ struct Block {
   Barrier barrier;
   int64_t barriers_passed = 0;
   std::map<const void*, SharedVariable> shared;
+  std::vector<AsyncCopies> copies;  // of each thread, once any makes one
 
   void* variable(const void* key, size_t bytes) {
     return shared.try_emplace(key, bytes).first->second.bytes.get();
@@ -92,6 +95,21 @@ void thread_body() {
     --cluster->block().running;
     sleep();
   }
+}
+
+// Returns whether this lane is the last to arrive. The others sleep until it has.
+bool meet_warp(Warp& warp, void (*instruction)(void* const*)) {
+  if (warp.arrived > 0 && warp.instruction != instruction) {
+    trap("lanes wait at different instructions");
+  }
+  warp.instruction = instruction;
+  if (++warp.arrived < kWarpSize) {
+    sleep();
+    return false;
+  }
+  warp.arrived = 0;
+  warp.runnable = ~0u;
+  return true;
 }
 
 void count_barrier() {
@@ -223,14 +241,29 @@ const uint64_t* warp_exchange(uint64_t value) {
   Warp& warp = cluster->warp();
   uint64_t* values = warp.values[warp.turn];
   values[cluster->thread % kWarpSize] = value;
-  if (++warp.arrived < kWarpSize) {
-    sleep();
-  } else {
-    warp.arrived = 0;
-    warp.turn ^= 1;
-    warp.runnable = ~0u;
-  }
+  if (meet_warp(warp, nullptr)) warp.turn ^= 1;
   return values;
+}
+
+void warp_instruction(void (*instruction)(void* const*), void* operands) {
+  Warp& warp = cluster->warp();
+  warp.operands[cluster->thread % kWarpSize] = operands;
+  if (meet_warp(warp, instruction)) instruction(warp.operands);
+}
+
+bool is_shared(const void* address, size_t bytes) {
+  for (const auto& [key, own] : cluster->block().shared) {
+    const auto offset =
+        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(own.bytes.get());
+    if (offset < own.size) return bytes <= own.size - offset;
+  }
+  return false;
+}
+
+AsyncCopies& async_copies(unsigned thread) {
+  std::vector<AsyncCopies>& copies = cluster->block().copies;
+  if (copies.empty()) copies.resize(block_dim.x);
+  return copies[thread];
 }
 
 void* static_shared(const void* key, size_t bytes) {

@@ -60,6 +60,9 @@ class EmulatorTest(OpTest):
             self.reverse("nothing")
         expected = {
             "launches": 1,
+            "graph_launches": 0,
+            "copies": 0,
+            "allocations": 2,
             "syncs": 0,
             "contexts": 0 if self.backend.card == "hopper" else 0b10,
             "blocks": 1,
@@ -67,5 +70,7 @@ class EmulatorTest(OpTest):
             "barriers": 1,
             "loaded_bytes": 2048,
             "stored_bytes": 512,
+            "products": 0,
+            "bank_conflicts": 0,
         }
         self.assertEqual(counts, expected)

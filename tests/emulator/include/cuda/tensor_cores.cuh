@@ -1,0 +1,36 @@
+// Stands in for csrc/cuda/tensor_cores.cuh.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/fragments.cuh"
+
+namespace fd {
+
+template <class T>
+Sums mma(const Fragment& left, uint32_t right0, uint32_t right1, Sums sums) {
+  emulator::mma(std::is_same_v<T, BFloat16>, left.words, right0, right1, sums.values);
+  return sums;
+}
+
+template <bool kTransposed>
+Fragment load_matrices(const void* row) {
+  Fragment loaded;
+  emulator::load_matrices(kTransposed, row, loaded.words);
+  return loaded;
+}
+
+using emulator::commit_copies;
+using emulator::copy_async;
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+template <class T>
+uint32_t pack_pair(float low, float high) {
+  return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16;
+}
+
+}  // namespace fd
