@@ -15,8 +15,7 @@ from .. import network
 from .._binding import Tensor
 from ..devices.paddle import find
 from ..network import Part, TransformerConfig, Weight
-from ..ops.gpu import embedding_gather
-from ..ops.gpu.for_layers import linear
+from ..ops.gpu import embedding_gather, linear
 
 # From a weight's name in a state dict, and its form, to its values.
 Values = Callable[[str, Weight], Tensor]
@@ -92,7 +91,7 @@ class _Product(Layer):
         if not (is_plain and weight.place.is_cpu_place() and weight.dtype == paddle.float32):
             return paddle.matmul(x, weight, transpose_y=by_output)
         rows = x if x.ndim == 2 else x.reshape([-1, x.shape[-1]])
-        product = linear(rows, weight, weight.shape[not by_output], transposed=by_output)
+        product = linear(rows, weight, transposed=by_output)
         return product if x.ndim == 2 else product.reshape([*x.shape[:-1], product.shape[1]])
 
     def look_up(self, ids: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from .._binding import Tensor
 from ..devices import Device, Ranks
-from ..ops.gpu import embedding_gather
-from ..ops.gpu.for_layers import linear, panel_rows
+from ..ops.gpu import embedding_gather, linear
+from ..ops.gpu.for_layers import panel_linear, panel_rows
 from ._panels import from_panels, to_panels
 from ._part import Part, Start, Weight
 
@@ -18,6 +18,7 @@ from ._part import Part, Start, Weight
 Projection: TypeAlias = tuple[Tensor, Tensor | None]
 
 # On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
+# A recorded program has only our ops, whatever its number of rows.
 MOST_OWN_ROWS = 64
 
 
@@ -42,9 +43,11 @@ class Matrix:
         return stored if self._device.is_gpu else from_panels(stored, self.shape[0])
 
     def multiply(self, x: Tensor) -> Tensor:
-        if self._device.is_gpu and x.shape[0] > MOST_OWN_ROWS:
+        if not self._device.is_gpu:
+            return panel_linear(x, self._tensor, self.shape[0])
+        if x.shape[0] > MOST_OWN_ROWS:
             return self._device.multiply_on_gpu(x, self._tensor)
-        return linear(x, self._tensor, self.shape[0], transposed=self._device.is_gpu)
+        return linear(x, self._tensor, transposed=True)
 
     def look_up(self, ids: Tensor, first_id: int) -> Tensor:
         if self._device.is_gpu:

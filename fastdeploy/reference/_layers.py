@@ -6,6 +6,7 @@ import numpy as np
 
 from ._types import Array
 from .embedding import embedding_gather
+from .matrices import linear
 
 
 def _plus(x: Array, bias: Array | None) -> Array:
@@ -20,7 +21,7 @@ def embedding_checked_ids(ids: Array, rows: int) -> Array:
 
 def activate(x: Array, bias: Array | None, activation: str, *, gated: bool = False) -> Array:
     y = _plus(x, bias)
-    a, linear = np.split(y, 2, axis=1) if gated else (y, np.ones_like(y))
+    a, factor = np.split(y, 2, axis=1) if gated else (y, np.ones_like(y))
     with np.errstate(all="ignore"):
         activated = {
             "gelu": a / 2 * np.vectorize(math.erfc, [np.float64])(-a / math.sqrt(2)),
@@ -29,7 +30,7 @@ def activate(x: Array, bias: Array | None, activation: str, *, gated: bool = Fal
             "relu": np.maximum(a, 0),
             "squared_relu": np.maximum(a, 0) ** 2,
         }
-        return (activated[activation] * linear).astype(x.dtype)
+        return (activated[activation] * factor).astype(x.dtype)
 
 
 def add_norm(
@@ -76,11 +77,8 @@ def _table_of(panels: Array, rows: int) -> Array:
     return panels.transpose(0, 2, 1).reshape(count * width, depth)[:rows]
 
 
-def linear(x: Array, weight: Array, out_features: int, *, transposed: bool = False) -> Array:
-    rows = (
-        _table_of(weight, out_features) if weight.ndim == 3 else weight if transposed else weight.T
-    )
-    return x.astype(np.float64) @ rows.T.astype(np.float64)
+def panel_linear(x: Array, weight: Array, out_features: int) -> Array:
+    return linear(x, _table_of(weight, out_features).T if weight.ndim == 3 else weight)
 
 
 def panel_rows(ids: Array, panels: Array, rows: int, vocab_start: int) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastdeploy.ops.gpu.for_layers import ACTIVATIONS
-from tests.ops.test_linear import forms_of, panels_of
+from tests.ops.test_linear import panels_of
 from tests.ops.test_sample import pack_mask
 from tests.parity import FLOATS, i32, i64
 
@@ -306,7 +306,8 @@ class Calls:
         )
 
     def cached_attention(self):
-        (tokens, sequences), heads, size = self._sequences(), self._pick(1, 2), self._width()
+        (tokens, sequences), heads = self._sequences(), self._pick(1, 2)
+        size = self._pick(self._width(), self._pick(64, 96, 128, 256))
         return sequences | dict(
             q=self._floats(tokens, heads * self._pick(1, 3), size),
             k=self._floats(tokens, heads, size),
@@ -327,13 +328,17 @@ class Calls:
 
     def linear(self):
         """Whole numbers, so that every sum is exact."""
-        depth, width = self._pick(self._width(), 300), self._width()
-        weight, transposed = self._pick(
-            *forms_of(self._ints(-8, 9, width, depth).astype(self._dtype))
-        )
-        x = self._ints(-8, 9, self._pick(self._batch, 14), depth).astype(np.float32)
-        x = self._pick(x, x.astype(self._dtype))
-        return dict(x=x, weight=weight, out_features=width, transposed=transposed)
+        depth, width = self._pick(self._width(), 64, 296, 300), self._width()
+        rows = self._ints(-8, 9, width, depth).astype(self._dtype)
+        weight, transposed = self._pick((rows, True), (rows, True), (rows.T.copy(), False))
+        x = self._ints(-8, 9, self._pick(self._batch, 14, 20, 70), depth).astype(np.float32)
+        x = self._pick(x, x.astype(self._dtype), x.astype(self._dtype))
+        return dict(x=x, weight=weight, transposed=transposed)
+
+    def panel_linear(self):
+        x, weight, transposed = self.linear().values()
+        rows = weight if transposed else weight.T
+        return dict(x=x, weight=panels_of(rows), out_features=len(rows))
 
     def panel_rows(self):
         rows = self._width()

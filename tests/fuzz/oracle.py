@@ -26,6 +26,7 @@ APPROXIMATE = {
     "token_logprobs": 2e-6,
     "top_k_renorm_probs": 0,
     "linear": 0,
+    "panel_linear": 0,
     "add_bias": 0,
     "decay_rates": 0,
     "embedding_norms": 0,
@@ -46,7 +47,7 @@ NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top
 
 def is_panels(name, array):
     """They must be contiguous, where every other argument may have any strides."""
-    return name in ("linear", "panel_rows") and np.ndim(array) == 3
+    return name in ("panel_linear", "panel_rows") and np.ndim(array) == 3
 
 
 def map_arrays(call, function):

@@ -5,7 +5,8 @@ import numpy as np
 from fastdeploy._binding.program import columns, record
 from fastdeploy.devices import find_device
 from fastdeploy.engine._staging import Staging
-from fastdeploy.ops.gpu.for_layers import add_bias, linear
+from fastdeploy.ops.gpu import linear
+from fastdeploy.ops.gpu.for_layers import add_bias
 from tests.parity import FLOATS, OpTest, on_backends
 
 
@@ -26,8 +27,8 @@ class ProgramTest(OpTest):
         kept = device.upload(weight)
 
         def function(x):
-            first = linear(columns(columns(x, 1, 5), 1, 4), kept, 4)
-            return first, add_bias(linear(add_bias(linear(first, kept, 4), None), kept, 4), None)
+            first = linear(columns(columns(x, 1, 5), 1, 4), kept)
+            return first, add_bias(linear(add_bias(linear(first, kept), None), kept), None)
 
         return record(device.runtime, function, ["x"])
 

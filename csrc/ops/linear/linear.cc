@@ -11,15 +11,25 @@ AnyArray<3> read_panels(const Arg& arg, Extent depth, int64_t outputs) {
   return panels;
 }
 
-OutputSpecs infer(Args args) {
-  return {{args[0].dtype, {args[0].size(0), args.named("out_features").integer}}};
+// As `out_features`, this stands for as many as a plain weight has.
+constexpr int64_t kOfWeight = -1;
+
+int64_t width_of(Args args) {
+  const auto& [x, weight, out_features, transposed] = args.first_of<4>();
+  return out_features.integer == kOfWeight ? weight.size(!transposed.integer)
+                                           : out_features.integer;
 }
+
+OutputSpecs infer(Args args) { return {{args[0].dtype, {args[0].size(0), width_of(args)}}}; }
 
 void run(Call& call) {
   const auto& [x, weight, out_features, transposed] = call.args.first_of<4>();
   weight.expect(kFloats);
   LinearParams params{.x = x.any_matrix({DType::kFloat32, weight.dtype})};
-  const int64_t depth = params.x.cols, width = out_features.integer_in({0, INT32_MAX});
+  const bool is_plain = out_features.integer == kOfWeight;
+  if (is_plain) weight.any_matrix(kFloats);
+  const int64_t depth = params.x.cols;
+  const int64_t width = is_plain ? width_of(call.args) : out_features.integer_in({0, INT32_MAX});
   if (weight.rank == 3) {
     params.panels = read_panels(weight, depth, width);
     if (!call.on_cpu()) weight.reject("can be panels only on the CPU");

@@ -1,18 +1,15 @@
-// A warp computes one output for a few rows, so the weights are read once for all of those. Its
-// lanes take the inputs in turn, and the order of a sum depends on nothing but its length.
+// The plain kernel. A warp computes one output for a few rows, so the weights are read once for all
+// of those. Its lanes take the inputs in turn, and the order of a sum depends on nothing but its
+// length.
 #include "cuda/quad.cuh"
 #include "cuda/reduce.cuh"
-#include "ops/linear/linear.h"
+#include "ops/linear/linear.cuh"
 
 namespace fd {
 namespace {
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
 constexpr int kRows = 8, kLoadsInFlight = 4;
-
-struct LinearLaunch {
-  AnyMatrix x, by_output, out;
-};
 
 template <class X, class Weight, bool kWhole>
 __global__ void __launch_bounds__(kThreads) linear_kernel(FD_PARAMS LinearLaunch params) {
@@ -65,6 +62,7 @@ void run_cuda(const LinearParams& params, Gpu& gpu) {
       params.x,
       {matrix.data, matrix.dtype, matrix.cols, matrix.rows, matrix.col_stride, matrix.row_stride},
       params.out};
+  if (multiply_on_tensor_cores(plan, gpu)) return;
   with_float_type(matrix.dtype, [&]<class Weight>(Weight) {
     if (params.x.dtype == DType::kFloat32) return launch_linear<float, Weight>(plan, gpu);
     launch_linear<Weight, Weight>(plan, gpu);

@@ -16,6 +16,7 @@ from .embedding_training import (
     embedding_renorm,
 )
 from .mamba import causal_conv1d, gated_rms_norm, selective_scan
+from .matrices import linear
 from .padding import (
     get_padding_offset,
     rebuild_padding,
@@ -55,6 +56,7 @@ __all__ = [
     "gated_rms_norm",
     "get_padding_offset",
     "get_token_penalty_multi_scores",
+    "linear",
     "min_p_sampling",
     "ngram_match",
     "rebuild_padding",

@@ -61,18 +61,13 @@ def rotary_angles(positions: Tensor, frequencies: Tensor) -> list[Tensor]:
     return call("rotary_angles", positions, frequencies)
 
 
-def linear(x: Tensor, weight: Tensor, out_features: int, *, transposed: bool = False) -> Tensor:
-    """`x @ weight`, summed in float32. A row's result does not depend on the other rows.
-
-    `x` is [T, K], in float32 or the dtype of `weight`, and gives the result's. `weight` is [K, N],
-    or [N, K] if `transposed`, which is best on a GPU. Best on the CPU are panels,
-    [ceil(N / 32), K, 32].
-    """
-    return call("linear", x, weight, out_features, transposed)[0]
+def panel_linear(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
+    """`linear` for a weight that is stored as the CPU reads it best: [ceil(N / 32), K, 32]."""
+    return call("linear", x, weight, out_features, False)[0]
 
 
 def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tensor:
-    """`embedding_gather` in a table of `rows` that is stored as `linear`'s panels, in float32."""
+    """`embedding_gather` in a table of `rows` that is stored as panels, in float32."""
     return call("panel_rows", ids, panels, rows, vocab_start)[0]
 
 
