@@ -22,7 +22,7 @@ def by_slot(arguments):
     return plain
 
 
-class PagedAttentionTest(OpTest):
+class PagedCalls:
     def make(self, lengths, past_lens, block_size, dtype=np.float32, sizes=(4, 2, 16)):
         """Each sequence has the slot of its row from the end. One block belongs to nobody."""
         heads, kv_heads, head_size = sizes
@@ -49,6 +49,8 @@ class PagedAttentionTest(OpTest):
         self.assert_same(list(caches.values()), [theirs[name] for name in CACHES])
         return out
 
+
+class PagedAttentionTest(PagedCalls, OpTest):
     @on_backends()
     def test_dtypes_and_layouts(self):
         for dtype, layout in itertools.product(FLOATS, LAYOUTS):

@@ -1,51 +1,19 @@
-// A block attends for one token, with query heads that share a head of keys and values, so that
-// those are read once. Teams of lanes take the keys in turn, each with a running softmax.
+// The plain kernel. A block attends for one token, with query heads that share a head of keys and
+// values, so that those are read once. Teams of lanes take the keys in turn, each with a running
+// softmax.
 #pragma once
 
-#include "cuda/math.cuh"
 #include "cuda/quad.cuh"
 #include "cuda/reduce.cuh"
-#include "ops/attention/attention.h"
+#include "ops/attention/shares.cuh"
 
 namespace fd {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kSegment = 128, kShares = 32;  // segments of keys are dealt out to shares in turn
-constexpr int kKeysInFlight = 4;             // for each team
+constexpr int kKeysInFlight = 4;                       // for each team
 constexpr int kQuads = 2, kLaneCols = kQuads * kQuad;  // a lane's part of a head
 constexpr int kFewestLanes = 8, kMostTeams = kThreads / kFewestLanes;
-
-// Some columns of a weighted sum of values. Weights are relative to `peak`, the greatest score.
-template <int kCols>
-struct Softmax {
-  float peak = kLowestScore, total = 0;
-  float sums[kCols] = {};
-
-  // Takes `higher` as the peak, if it is.
-  __device__ __forceinline__ void raise(float higher) {
-    higher = fmaxf(peak, higher);
-    const float keep = fast_exp(peak - higher);
-    peak = higher;
-    total *= keep;
-#pragma unroll
-    for (float& sum : sums) sum *= keep;
-  }
-
-  // Adds keys whose peak is not above this one.
-  template <class SumAt>
-  __device__ __forceinline__ void add(float their_peak, float their_total, SumAt sum_at) {
-    const float weight = fast_exp(their_peak - peak);
-    total = fmaf(weight, their_total, total);
-#pragma unroll
-    for (int i = 0; i < kCols; ++i) sums[i] = fmaf(weight, sum_at(i), sums[i]);
-  }
-
-  __device__ __forceinline__ void merge(const Softmax& other) {
-    raise(other.peak);
-    add(other.peak, other.total, [&](int i) { return other.sums[i]; });
-  }
-};
 
 // One block's work. It has room for kHeads query heads.
 template <class T, int kHeads, bool kWhole>

@@ -1,26 +1,14 @@
-// A token's keys fall into shares that depend only on their positions. In a large batch one block
-// does all of them. A small batch would leave the card idle, so each share gets a block, and a
-// second launch merges them. Both add the same numbers in the same order, and give the same bits.
+// The plain kernel, in which a share has a block of its own if the work is split, and the merge.
 #include "core/row_copy.h"
 #include "ops/attention/attender.cuh"
 
 namespace fd {
 namespace {
 
-struct AttentionLaunch : AttentionParams {
+struct AttentionLaunch : SplitAttention {
   int team_lanes;
   unsigned groups;  // of query heads, for each head of keys
-  unsigned splits;  // blocks for each group: 1, or as many as there can be shares
-  float* partials;  // for each token, query head and split: the peak, the total and the sums
-
-  __device__ __forceinline__ float* partial(int64_t token, int head, int share) const {
-    return partials + ((token * query_heads() + head) * splits + share) * (head_size() + 2);
-  }
 };
-
-FD_SHARED int count_shares(int64_t keys) {
-  return static_cast<int>(lesser<int64_t>(ceil_div(keys, kSegment), kShares));
-}
 
 __device__ __forceinline__ void append(const AttentionParams& params, const Span& span,
                                        int64_t token, int head) {
@@ -36,7 +24,7 @@ __device__ __forceinline__ void append(const AttentionParams& params, const Span
 
 template <class T, int kHeads, bool kWhole>
 __global__ void __launch_bounds__(kThreads, kHeads == 1 ? 3 : 2)
-    attend_kernel(FD_PARAMS AttentionLaunch params) {
+    attention_kernel(FD_PARAMS AttentionLaunch params) {
   using Block = Attender<T, kHeads, kWhole>;
   const unsigned kv_heads = params.kv_heads(),
                  heads_per_kv = unsigned(params.query_heads()) / kv_heads;
@@ -84,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 ? 3 : 2)
 
 // A block for each token and query head, and a thread for each column.
 __global__ void __launch_bounds__(AttentionParams::kMostHeadSize)
-    merge_kernel(FD_PARAMS AttentionLaunch params) {
+    merge_attention_kernel(FD_PARAMS SplitAttention params) {
   constexpr int kSharesInFlight = 16;
   const unsigned heads = params.query_heads(), token = blockIdx.x / heads,
                  head = blockIdx.x % heads;
@@ -117,33 +105,35 @@ template <class T>
 Kernel choose_kernel(const AttentionParams& params) {
   const bool is_whole = has_whole_quads(params.key_cache) && has_whole_quads(params.value_cache) &&
                         has_whole_quads(params.k) && has_whole_quads(params.v);
-  if (!is_whole) return {attend_kernel<T, 1, false>, 1};
-  if (params.heads_per_kv() == 1) return {attend_kernel<T, 1, true>, 1};
-  if (params.heads_per_kv() <= 4) return {attend_kernel<T, 4, true>, 4};
-  return {attend_kernel<T, 8, true>, 8};
+  if (!is_whole) return {attention_kernel<T, 1, false>, 1};
+  if (params.heads_per_kv() == 1) return {attention_kernel<T, 1, true>, 1};
+  if (params.heads_per_kv() <= 4) return {attention_kernel<T, 4, true>, 4};
+  return {attention_kernel<T, 8, true>, 8};
 }
 
 }  // namespace
 
+void merge_shares(const SplitAttention& plan, Gpu& gpu) {
+  if (plan.splits == 1) return;
+  const int threads = ceil_div(plan.head_size(), kWarpSize) * kWarpSize;
+  launch(merge_attention_kernel, {plan.tokens() * plan.query_heads(), threads}, gpu, plan);
+}
+
 void run_cuda(const AttentionParams& params, Gpu& gpu) {
+  if (attend_on_tensor_cores(params, gpu)) return;
   constexpr int kBlocksThatFillAMultiprocessor = 4;
   const Kernel kernel =
       with_float_type(params.q.dtype, [&]<class T>(T) { return choose_kernel<T>(params); });
-  AttentionLaunch plan{params, kFewestLanes, 0, 1};
+  AttentionLaunch plan{{params}, kFewestLanes};
   while (plan.team_lanes * kLaneCols < params.head_size()) plan.team_lanes *= 2;
   plan.groups = ceil_div(params.heads_per_kv(), kernel.heads);
 
   const int64_t blocks = params.tokens() * params.kv_heads() * plan.groups;
-  const int64_t outputs = params.tokens() * params.query_heads();
   if (blocks < kBlocksThatFillAMultiprocessor * gpu.limits().multiprocessors) {
-    plan.splits = greater(count_shares(params.sequences.capacity), 1);
+    plan.split(kShares, gpu);
   }
-  if (plan.splits > 1)
-    plan.partials = gpu.scratch<float>(outputs * plan.splits * (params.head_size() + 2));
   launch(kernel.function, {blocks * plan.splits, kThreads}, gpu, plan);
-  if (plan.splits > 1) {
-    launch(merge_kernel, {outputs, ceil_div(params.head_size(), kWarpSize) * kWarpSize}, gpu, plan);
-  }
+  merge_shares(plan, gpu);
 }
 
 }  // namespace fd

@@ -21,9 +21,9 @@ def cached_attention(
     """Appends keys and values to each sequence's cache, then runs causal attention over it.
 
     Prefill, chunked prefill and decode are the same call, and on one device give the same bits.
-    The CUDA kernel is made for decode: it uses no tensor cores, and on a long prompt does not
-    rival FlashAttention. The five float tensors share one dtype, float32, float16 or bfloat16,
-    and may have any strides.
+    The five float tensors share one dtype, float32, float16 or bfloat16, and may have any strides.
+    A GPU of compute capability 8.0 or later uses its tensor cores for 16-bit heads of 64, 96, 128
+    and 256.
 
     A sequence that would outgrow its cache, offsets that decrease or pass T, a slot past S and two
     sequences in one slot raise ValueError on the CPU, and on a GPU under FASTDEPLOY_CHECK_INPUTS=1.
