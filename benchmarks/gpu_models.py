@@ -201,6 +201,18 @@ def measure(llama: Llama, plan: Plan, device: str) -> Iterator[Row]:
     title = f"Tokens a second, a prompt of {plan.prompt:,}"
     yield {"Work": title} | {name: f"{rate:,.0f}" for name, rate in found.items()}
 
+    # Steps of up to 64 rows are the same either way.
+    for length in plan.prompt // 8, plan.prompt:
+        both = []
+        for is_invariant in False, True:
+            llm.batch_invariant = is_invariant
+            both.append(length / min(times(contenders[OURS], 1, length, 1)[0] for _ in range(3)))
+        yield {
+            "Work": f"Tokens a second, a prompt of {length:,}, with batch_invariant",
+            OURS: f"{both[1]:,.0f}",
+            "over the default": f"{both[1] / both[0]:.0%}",
+        }
+
 
 def report(args: argparse.Namespace) -> bool:
     """models.md is up to date after each row."""

@@ -105,6 +105,11 @@ _ENGINE: Flags = {
         "help": "reuse the work on prompts that start alike (the default)",
     },
     "gpu_memory_utilization": {"type": float, "help": "the cache's part of the free memory"},
+    "batch_invariant": {
+        "action": "store_true",
+        "default": None,
+        "help": "on a GPU, let a seed fix the text in any batch",
+    },
     "enforce_eager": {"action": "store_true", "default": None, "help": "use no CUDA graphs"},
     "num_draft_tokens": {"type": int, "help": "speculate on this many tokens a step"},
     "draft_model": {"metavar": "MODEL", "help": "a smaller model that proposes them"},

@@ -18,6 +18,7 @@ class Limits:
     num_cache_tokens: int | None
     enable_prefix_caching: bool
     gpu_memory_utilization: float
+    batch_invariant: bool
     enforce_eager: bool
 
     def __post_init__(self) -> None:

@@ -51,6 +51,8 @@ class LLM:
             grows to what the running requests need.
         enable_prefix_caching: Let a request reuse what an earlier one computed for the same start.
         gpu_memory_utilization: The part of a GPU's free memory that the cache takes by default.
+        batch_invariant: On a GPU, use our matrix product for any number of rows, so that the batch
+            changes no bit of a request. Long prompts are slower. The CPU always does this.
         enforce_eager: Use no CUDA graphs.
         draft_model: A smaller checkpoint with the same vocabulary, to make the guesses. Without
             one they come from repeats in each request's own text.
@@ -77,6 +79,7 @@ class LLM:
         num_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
         gpu_memory_utilization: float = 0.9,
+        batch_invariant: bool = False,
         enforce_eager: bool = False,
         draft_model: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
@@ -91,6 +94,7 @@ class LLM:
         self.num_cache_tokens = num_cache_tokens
         self.enable_prefix_caching = enable_prefix_caching
         self.gpu_memory_utilization = gpu_memory_utilization
+        self.batch_invariant = batch_invariant
         self.enforce_eager = enforce_eager
         self._limits()
         check_int("tensor_parallel_size", tensor_parallel_size, 1)

@@ -118,7 +118,7 @@ class Loop:
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         if not self._runners or self._runners[0].caches is not self.cache.tensors[0]:
             pairs = zip([self.model, *self._draft_models], self.cache.tensors, strict=True)
-            self._runners = [Runner(*pair, self.limits.enforce_eager) for pair in pairs]
+            self._runners = [Runner(*pair, self.limits) for pair in pairs]
         if self._draft_models:
             draft_from_model(self._runners[1], chunks)
         elif self.limits.num_draft_tokens:

@@ -20,6 +20,7 @@ from ..network import MOST_OWN_ROWS, Caches, Model, Step
 from ..ops.gpu import embedding_gather, rebuild_padding
 from ._batch import pack, rounded
 from ._blocks import blocks_for
+from ._limits import Limits
 from ._outputs import TokenLogprobs
 from ._sampler import Draw, draw_tokens, options_of, score_tokens
 from ._scheduler import Chunk
@@ -62,14 +63,22 @@ class Runner:
     some are not ours: collectives, a GPU's large products, and layers of the user's.
     """
 
-    def __init__(self, model: Model, caches: Caches, enforce_eager: bool) -> None:
+    def __init__(self, model: Model, caches: Caches, limits: Limits) -> None:
         self.model, self.caches, self._device = model, caches, model.device
         self._forward = functools.partial(_forward, model, caches)
         self._staging = Staging(self._device)
         self._can_record = model.is_fixed and model.ranks.size == 1
+        if limits.batch_invariant and self._device.is_gpu and not self._can_record:
+            raise ValueError(
+                "on a GPU, batch_invariant needs one process, and a model with no hooks and no "
+                "layers of your own, since the sums of NCCL and of Paddle depend on the batch"
+            )
+        self._limits_own_rows = self._device.is_gpu and not limits.batch_invariant
         checks_contents = os.environ.get("FASTDEPLOY_CHECK_INPUTS") == "1"  # which needs syncs
         self._can_capture = (
-            self._can_record and self._device.is_gpu and not (enforce_eager or checks_contents)
+            self._can_record
+            and self._device.is_gpu
+            and not (limits.enforce_eager or checks_contents)
         )
         self._table_width = rounded(blocks_for(min(model.max_sequence_length, _TOKENS_IN_A_TABLE)))
         self._programs: dict[tuple[str, ...], Any] = {}  # by the names of their inputs
@@ -99,7 +108,7 @@ class Runner:
         self, chunks: Sequence[Chunk], counts: Sequence[int], draws: Sequence[Draw]
     ) -> tuple[Sequence[Tensor], list[int]]:
         uses_only_our_ops = self._can_record and not (
-            self._device.is_gpu and sum(map(len, chunks)) > MOST_OWN_ROWS
+            self._limits_own_rows and sum(map(len, chunks)) > MOST_OWN_ROWS
         )
         uses_graph = (
             self._can_capture

@@ -9,6 +9,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
+from fastdeploy.network import Model
 from fastdeploy.ops.gpu import rebuild_padding
 from tests.emulator import arrays
 from tests.emulator.arrays import EmulatedArray
@@ -48,6 +49,30 @@ def test_every_option_gives_the_cpus_tokens(kind, folder_of):
     params[3] = replace(SHORT, json_schema=SCHEMA, bad_words="zz", no_repeat_ngram_size=3)
     expected = LLM(folder_of(kind), framework="numpy").generate(PROMPTS, params)
     assert emulated_llm(folder_of(kind), "small").generate(PROMPTS, params) == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "nemotron_h"])
+def test_batch_invariant_gives_a_request_the_same_bits_in_any_step(kind, folder_of):
+    """A prompt in short steps alone, and then in one step of over 64 rows beside another."""
+    params = replace(SHORT, max_tokens=2, logprobs=1, prompt_logprobs=0)
+    llm = emulated_llm(
+        folder_of(kind), "small", dtype="bfloat16", batch_invariant=True, max_num_batched_tokens=16
+    )
+    alone, llm.max_num_batched_tokens = llm.generate(IDS[:30], params), 512
+    with mock.patch.object(EmulatedDevice, "multiply_on_gpu", side_effect=LookupError):
+        assert llm.generate([IDS[:30], IDS[30:70]], params)[:1] == alone
+        llm.batch_invariant = False
+        with pytest.raises(LookupError):
+            llm.generate([IDS[:30], IDS[30:70]], params)
+
+
+def test_batch_invariant_refuses_layers_that_it_cannot_vouch_for(folder_of):
+    llm = emulated_llm(folder_of("llama"), "small", batch_invariant=True)
+    with (
+        mock.patch.object(Model, "is_fixed", False),
+        pytest.raises(ValueError, match="batch_invariant needs one process, and a model with no"),
+    ):
+        llm.generate("a", SHORT)
 
 
 @every_dtype
