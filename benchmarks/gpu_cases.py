@@ -20,6 +20,7 @@ from fastdeploy.ops import gpu as ops
 from fastdeploy.reference._types import Array
 
 WIDTH = 128_256
+BLOCK_SIZE = 16  # of a paged cache, as in the engine
 
 # A case's trials are made only when it is run, since a resumed run skips those that it has.
 Work: TypeAlias = dict[str, Callable[[], list[Trial]]]
@@ -30,9 +31,12 @@ class Sizes(NamedTuple):
     gathered_rows: int
     keys: int
     sequences: int  # in the large batches of attention and Mamba
+    hidden: int  # the inputs of a product
+    prompt: int
 
 
-FULL, SMALL = Sizes([1, 32, 128], 8192, 4096, 128), Sizes([8], 128, 200, 2)
+FULL = Sizes([1, 32, 128], 8192, 4096, 128, hidden=4096, prompt=4096)
+SMALL = Sizes([8], 128, 200, 2, hidden=32, prompt=16)
 
 
 def _to_numpy(tensor: Any) -> Array:
@@ -91,28 +95,91 @@ def _rebuild(device: str, rows: int) -> list[Trial]:
     return [_copying(lambda _: ops.rebuild_padding(*args), packed, ends[1:] - 1)]
 
 
-def _attention(device: str, batch: int, keys: int) -> list[Trial]:
-    """One step with Llama 3 8B's heads. The floor moves as many bytes as the caches have."""
-    q = torch.randn(batch, 32, 128, dtype=torch.bfloat16, device=device)
-    caches = [torch.randn(batch, 8, keys, 128, dtype=q.dtype, device=device) for _ in range(2)]
-    k, v = (cache[:, :, -1].clone() for cache in caches)
-    ends = torch.arange(batch + 1, dtype=torch.int32, device=device)
-    args = q, k, v, *caches, ends, ends[:-1], torch.full_like(ends[1:], keys - 1)
+def _is_near(out: Any, expected: Any) -> bool:
+    return bool((out.reshape(expected.shape) - expected).norm() < 1e-2 * expected.norm())
 
-    def attend(query: Any, *keys_and_values: Any) -> Any:
-        peer = torch.nn.functional.scaled_dot_product_attention
-        return peer(query[:, :, None], *keys_and_values, enable_gqa=True)[:, :, 0]
 
-    expected = attend(*(x[:2].double() for x in (q, *caches)))
+def _linear(device: str, rows: int, inputs: int, outputs: int) -> list[Trial]:
+    """The floor moves as many bytes as the weight has. Many rows are bound by cuBLAS's rate."""
+    x, weight = (
+        torch.randn(n, inputs, dtype=torch.bfloat16, device=device) for n in (rows, outputs)
+    )
+    expected = x.float() @ weight.float().T
     contenders: dict[str, Run] = {
-        OURS: lambda _: ops.cached_attention(*args),
-        "PyTorch": lambda _: attend(q, *caches),
+        OURS: lambda _: ops.linear(x, weight, transposed=True),
+        "PyTorch": lambda _: torch.nn.functional.linear(x, weight),  # which is cuBLAS
     }
+    floor = _copy_of(weight[: outputs // 2])
+    return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
+
+
+def _flashinfer_attention(q: Any, pools: list[Any], tables: Any, keys: int) -> Run:
+    import flashinfer
+
+    batch, width = tables.shape
+    tokens, (_, heads, head_size) = len(q) // batch, q.shape
+    starts = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    in_last_block = torch.full_like(starts[1:], (keys - 1) % BLOCK_SIZE + 1)
+    layout = starts * width, tables.flatten(), in_last_block, heads, pools[0].shape[1], head_size
+    room = torch.zeros(256 << 20, dtype=torch.uint8, device=q.device)
+    if tokens == 1:
+        peer = flashinfer.BatchDecodeWithPagedKVCacheWrapper(room, "HND", use_tensor_cores=True)
+        peer.plan(*layout, BLOCK_SIZE, q_data_type=q.dtype)
+    else:
+        peer = flashinfer.BatchPrefillWithPagedKVCacheWrapper(room, "HND")
+        peer.plan(starts * tokens, *layout, BLOCK_SIZE, causal=True, q_data_type=q.dtype)
+    peer.run(q, tuple(pools))
+    return lambda _: peer.run(q, tuple(pools))
+
+
+def _attention(device: str, batch: int, keys: int, tokens: int = 1) -> list[Trial]:
+    """The last `tokens` of each sequence, with Llama 3 8B's heads. PyTorch's cache is not paged.
+
+    The floor moves as many bytes as the caches have, or for a whole prompt is a matrix product of
+    as many operations.
+    """
+
+    def random(*shape: int) -> Any:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    width = -(-keys // BLOCK_SIZE)
+    q, pools = (
+        random(batch * tokens, 32, 128),
+        [random(batch * width, 8, BLOCK_SIZE, 128) for _ in "kv"],
+    )
+    tables = torch.randperm(batch * width, dtype=torch.int32, device=device).view(batch, width)
+    caches = [
+        pool[tables].transpose(1, 2).flatten(2, 3)[:, :, :keys].contiguous() for pool in pools
+    ]
+    k, v = (cache[:, :, -tokens:].transpose(1, 2).flatten(0, 1).contiguous() for cache in caches)
+    rows = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    args = q, k, v, *pools, rows * tokens, rows[:-1], torch.full_like(rows[1:], keys - tokens)
+    is_prompt, by_head = tokens == keys, q.view(batch, tokens, 32, 128).transpose(1, 2)
+    seen = torch.ones(tokens, keys, dtype=torch.bool, device=device).tril(keys - tokens)
+    mask = None if is_prompt or tokens == 1 else seen
+
+    def attend(*tensors: Any) -> Any:
+        peer = torch.nn.functional.scaled_dot_product_attention
+        return peer(*tensors, attn_mask=mask, is_causal=is_prompt, enable_gqa=True).transpose(1, 2)
+
+    expected = attend(*(x[:2].float() for x in (by_head, *caches)))
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.cached_attention(*args, block_tables=tables),
+        "PyTorch": lambda _: attend(by_head, *caches),
+    }
+    if q.is_cuda and importlib.util.find_spec("flashinfer"):
+        try:
+            contenders["FlashInfer"] = _flashinfer_attention(q, pools, tables, keys)
+        except Exception:  # it compiles on first use, and our own time is worth having alone
+            traceback.print_exc()
 
     def is_right(_: str, out: Any) -> bool:
-        return bool((out[:2] - expected).norm() < 1e-2 * expected.norm())
+        return _is_near(out.reshape(batch, -1)[:2], expected)
 
-    return [Trial(contenders, is_right, _copy_of(caches[0]))]
+    if not is_prompt:
+        return [Trial(contenders, is_right, _copy_of(caches[0]))]
+    square = random(keys, keys)
+    return [Trial(contenders, is_right, lambda _: square @ q.view(batch, keys, -1))]
 
 
 def _mamba_decode(device: str, batch: int) -> list[Trial]:
@@ -137,7 +204,7 @@ def _mamba_decode(device: str, batch: int) -> list[Trial]:
 
 
 def headline(device: str, sizes: Sizes) -> Work:
-    rows, keys = sizes.gathered_rows, sizes.keys
+    rows, keys, hidden, prompt = sizes.gathered_rows, sizes.keys, sizes.hidden, sizes.prompt
     megabytes = rows * 4096 * 2 // 2**20
     return {
         **{
@@ -147,6 +214,8 @@ def headline(device: str, sizes: Sizes) -> Work:
         f"embedding_gather, {megabytes} MB": partial(_gather, device, rows),
         f"rebuild_padding, {megabytes} MB": partial(_rebuild, device, rows),
         f"attention, {keys:,} keys, B = 1": partial(_attention, device, 1, keys),
+        f"attention, a prompt of {prompt:,}": partial(_attention, device, 1, prompt, prompt),
+        f"linear, 1 x {hidden:,} x {hidden:,}": partial(_linear, device, 1, hidden, hidden),
     }
 
 
@@ -164,5 +233,12 @@ def others(device: str, sizes: Sizes) -> Work:
     }
     keys, batch = sizes.keys, sizes.sequences
     work[f"attention, {keys:,} keys, B = {batch}"] = partial(_attention, device, batch, keys)
+    few, short, hidden = max(batch // 4, 1), keys // 4, sizes.hidden
+    for name, tokens in ("attention", 1), ("attention with 3 drafts", 4):
+        work[f"{name}, {short:,} keys, B = {few}"] = partial(_attention, device, few, short, tokens)
+    # Llama 3 8B's output projection, and its gate and up projection.
+    products = [(rows, hidden, 7 * hidden) for rows in (1, 64, sizes.prompt)]
+    for shape in [(16, hidden, hidden), (64, hidden, hidden), *products]:
+        work["linear, {:,} x {:,} x {:,}".format(*shape)] = partial(_linear, device, *shape)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
     return work

@@ -18,6 +18,7 @@ from machine_code import Kernel
 TARGETS = {"sm_80", "sm_90"}
 SAMPLERS, SAMPLE = "::rows_kernel", "rows_kernel<fd::SampleParams"
 GATHER, REBUILD = "copy_rows_kernel<fd::Gather", "copy_rows_kernel<fd::Rebuild"
+LINEAR, ATTENTION = "linear_mma_kernel", "attention_mma_kernel"
 # The one kernel that may spill runs between collectives, which take far longer.
 MAY_SPILL = "ShardParams"
 
@@ -46,6 +47,10 @@ def _in_flight(size: int) -> Callable[[Kernel], float]:
     return lambda kernel: max(sass.loads_in_flight(c, size) for c in kernel.functions().values())
 
 
+def _instructions(opcode: str) -> Callable[[Kernel], float]:
+    return lambda kernel: sum(line.startswith(opcode) for line in kernel.functions()[""])
+
+
 def _body_kilobytes(kernel: Kernel) -> float:
     return sass.count_instructions(kernel.functions()[""]) * sass.INSTRUCTION_BYTES / 1024
 
@@ -64,6 +69,12 @@ BUDGETS = [
     Budget(REBUILD, "16-byte loads in flight", _in_flight(16), 4),
     Budget(REBUILD, "index loads in flight", _in_flight(4), 4),
     Budget("penalty_kernel", "16-byte loads in flight", _in_flight(16), 1),
+    Budget(LINEAR, "tensor-core instructions", _instructions("HMMA"), 16),
+    Budget(LINEAR, "16-byte loads in flight", _in_flight(16), 16),
+    # For heads of 64: 16 for the scores, and 32 for the values.
+    Budget(ATTENTION, "tensor-core instructions", _instructions("HMMA"), 48),
+    Budget(ATTENTION, "matrix loads", _instructions("LDSM"), 16),
+    Budget(ATTENTION, "asynchronous copies", _instructions("LDGSTS"), 4),
 ]
 
 
