@@ -37,9 +37,16 @@ __device__ __forceinline__ void copy_segment(const RowCopy& copy, int64_t begin,
   }
 }
 
-// Ten blocks to a multiprocessor keep 80 KB of loads in flight there.
+// Ten blocks to a multiprocessor keep 80 KB of loads in flight there. One of sm_75 holds eight.
+#if __CUDA_ARCH__ == 750
+inline constexpr int kCopyBlocks = 8;
+#else
+inline constexpr int kCopyBlocks = 10;
+#endif
+
 template <class Params>
-__global__ void __launch_bounds__(kCopyThreads, 10) copy_rows_kernel(FD_PARAMS Params params) {
+__global__ void __launch_bounds__(kCopyThreads, kCopyBlocks)
+    copy_rows_kernel(FD_PARAMS Params params) {
   const int64_t row_bytes = params.row_bytes(), segments = ceil_div(row_bytes, kSegmentBytes);
   const int64_t item = grid_thread() / kWarpSize, row = item / segments;
   if (row >= params.num_copies()) return;
