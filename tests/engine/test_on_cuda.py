@@ -17,6 +17,7 @@ from tests.emulator.device import EmulatedDevice, emulated_llm
 from tests.engine.test_engine import finish
 from tests.engine.test_generate import LONG, MIXED, PROMPTS, steps_of_runner, tokens
 from tests.engine.test_options import SCHEMA
+from tests.models import oracle
 
 SHORT = replace(LONG, max_tokens=4)
 IDS = np.random.default_rng(0).integers(1, 260, 200).tolist()
@@ -41,6 +42,19 @@ def test_log_probabilities_are_the_cpus(kind, dtype, folder_of):
         SamplingParams(prompt_logprobs=0, max_tokens=0, logprobs=0),
     )
     np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES[dtype])
+
+
+def test_attention_on_tensor_cores_follows_the_lengths_in_a_graph(tmp_path):
+    """The sequence grows past a tile of 32 keys after the graph was captured."""
+    oracle.random_model("llama", head_dim=64).save_pretrained(tmp_path)
+    params = replace(LONG, max_tokens=6, logprobs=0, prompt_logprobs=0)
+    with arrays.counting() as counts:
+        (result,) = emulated_llm(tmp_path, "small", dtype="float16").generate(IDS[:29], params)
+    (expected,) = LLM(tmp_path, framework="numpy").generate(
+        IDS[:29] + result.outputs.token_ids, replace(params, max_tokens=0)
+    )
+    np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES["float16"])
+    assert counts["graph_launches"] == 4
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "nemotron_h"])
