@@ -32,6 +32,7 @@ EARLY = (
     "copy_rows_kernel",
     "for_each_kernel",
 )
+LINEAR, ATTENTION = "linear_mma_kernel", "attention_mma_kernel"
 # The one kernel that may spill runs between collectives, which take far longer.
 MAY_SPILL = "ShardParams"
 
@@ -74,6 +75,10 @@ def _guarded_in_flight(kernel: Kernel) -> float:
     """For loads that each lie behind a short branch, which does not wait for those before."""
     straight = [line for line in kernel.functions()[""] if not line.startswith((".L", "BRA"))]
     return sass.loads_in_flight(straight, 16)
+
+
+def _instructions(opcode: str) -> Callable[[Kernel], float]:
+    return lambda kernel: sum(line.startswith(opcode) for line in kernel.functions()[""])
 
 
 def _body_kilobytes(kernel: Kernel) -> float:
@@ -119,6 +124,12 @@ BUDGETS = [
     Budget(SCAN_CHUNKS, "KB of code", _kilobytes, most=48),
     Budget("scan_carry_kernel", "16-byte loads in flight", _in_flight(16), 4),
     *(Budget(name, "accesses that skip the wait", _unguarded_accesses, most=0) for name in EARLY),
+    Budget(LINEAR, "tensor-core instructions", _instructions("HMMA"), 16),
+    Budget(LINEAR, "16-byte loads in flight", _in_flight(16), 16),
+    # For heads of 64: 16 for the scores, and 32 for the values.
+    Budget(ATTENTION, "tensor-core instructions", _instructions("HMMA"), 48),
+    Budget(ATTENTION, "matrix loads", _instructions("LDSM"), 16),
+    Budget(ATTENTION, "asynchronous copies", _instructions("LDGSTS"), 4),
 ]
 
 

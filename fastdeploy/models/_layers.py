@@ -17,8 +17,7 @@ from ..distributed import collectives
 from ..distributed.shares import Share
 from ..distributed.split_layer import SplitLayer
 from ..network import Part, TransformerConfig, Weight
-from ..ops.gpu import embedding_gather
-from ..ops.gpu.for_layers import linear
+from ..ops.gpu import embedding_gather, linear
 
 # From a weight's name in a state dict, and its form, to its values.
 Values = Callable[[str, Weight], Tensor]
@@ -108,7 +107,7 @@ class _Product(Layer):
         if not (is_plain and weight.place.is_cpu_place() and weight.dtype == paddle.float32):
             return paddle.matmul(x, weight, transpose_y=by_output)
         rows = x if x.ndim == 2 else x.reshape([-1, x.shape[-1]])
-        product = linear(rows, weight, weight.shape[not by_output], transposed=by_output)
+        product = linear(rows, weight, transposed=by_output)
         return product if x.ndim == 2 else product.reshape([*x.shape[:-1], product.shape[1]])
 
     def look_up(self, ids: Tensor) -> Tensor:

@@ -98,6 +98,8 @@ PYBIND11_MODULE(fastdeploy_emulator, module) {
                                           {"loaded_bytes", taken.loaded_bytes},
                                           {"stored_bytes", taken.stored_bytes},
                                           {"early_launches", taken.early_launches},
+                                          {"products", taken.products},
+                                          {"bank_conflicts", taken.bank_conflicts},
                                           {"contexts", taken.contexts},
                                           {"blocks", taken.blocks},
                                           {"waves", taken.waves},

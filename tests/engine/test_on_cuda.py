@@ -10,7 +10,7 @@ import pytest
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
 from fastdeploy.engine._batch import pack
-from fastdeploy.network import _mixer
+from fastdeploy.network import Model, _mixer
 from fastdeploy.ops.gpu import rebuild_padding
 from tests.emulator import arrays
 from tests.emulator.arrays import EmulatedArray
@@ -18,6 +18,7 @@ from tests.emulator.device import EmulatedDevice, emulated_llm
 from tests.engine.test_engine import finish
 from tests.engine.test_generate import LONG, MIXED, PROMPTS, steps_of_runner, tokens
 from tests.engine.test_options import SCHEMA
+from tests.models import oracle
 
 SHORT = replace(LONG, max_tokens=4)
 IDS = np.random.default_rng(0).integers(1, 260, 200).tolist()
@@ -55,12 +56,49 @@ def test_only_a_long_step_scans_in_chunks(folder_of, monkeypatch):
     np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES["float32"])
 
 
+def test_attention_on_tensor_cores_follows_the_lengths_in_a_graph(tmp_path):
+    """The sequence grows past a tile of 32 keys after the graph was captured."""
+    oracle.random_model("llama", head_dim=64).save_pretrained(tmp_path)
+    params = replace(LONG, max_tokens=6, logprobs=0, prompt_logprobs=0)
+    with arrays.counting() as counts:
+        (result,) = emulated_llm(tmp_path, "small", dtype="float16").generate(IDS[:29], params)
+    (expected,) = LLM(tmp_path, framework="numpy").generate(
+        IDS[:29] + result.outputs.token_ids, replace(params, max_tokens=0)
+    )
+    np.testing.assert_allclose(scores_of(result), scores_of(expected), 0, TOLERANCES["float16"])
+    assert counts["graph_launches"] == 4
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "nemotron_h"])
 def test_every_option_gives_the_cpus_tokens(kind, folder_of):
     params = [replace(each, max_tokens=5, min_tokens=min(each.min_tokens, 3)) for each in MIXED]
     params[3] = replace(SHORT, json_schema=SCHEMA, bad_words="zz", no_repeat_ngram_size=3)
     expected = LLM(folder_of(kind), framework="numpy").generate(PROMPTS, params)
     assert emulated_llm(folder_of(kind), "small").generate(PROMPTS, params) == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "nemotron_h"])
+def test_batch_invariant_gives_a_request_the_same_bits_in_any_step(kind, folder_of):
+    """A prompt in short steps alone, and then in one step of over 64 rows beside another."""
+    params = replace(SHORT, max_tokens=2, logprobs=1, prompt_logprobs=0)
+    llm = emulated_llm(
+        folder_of(kind), "small", dtype="bfloat16", batch_invariant=True, max_num_batched_tokens=16
+    )
+    alone, llm.max_num_batched_tokens = llm.generate(IDS[:30], params), 512
+    with mock.patch.object(EmulatedDevice, "multiply_on_gpu", side_effect=LookupError):
+        assert llm.generate([IDS[:30], IDS[30:70]], params)[:1] == alone
+        llm.batch_invariant = False
+        with pytest.raises(LookupError):
+            llm.generate([IDS[:30], IDS[30:70]], params)
+
+
+def test_batch_invariant_refuses_layers_that_it_cannot_vouch_for(folder_of):
+    llm = emulated_llm(folder_of("llama"), "small", batch_invariant=True)
+    with (
+        mock.patch.object(Model, "is_fixed", False),
+        pytest.raises(ValueError, match="batch_invariant needs one process, and a model with no"),
+    ):
+        llm.generate("a", SHORT)
 
 
 @every_dtype

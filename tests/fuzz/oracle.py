@@ -32,6 +32,7 @@ APPROXIMATE = {
     "linear": 0,
     "rescale": 1e-5,
     "norm_heads": 1e-5,
+    "panel_linear": 0,
     "decay_rates": 0,
     "embedding_norms": 0,
     "embedding_renorm": 0,
@@ -52,7 +53,7 @@ NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top
 
 def is_panels(name, array):
     """They must be contiguous, where every other argument may have any strides."""
-    return name in ("linear", "panel_rows") and np.ndim(array) == 3
+    return name in ("panel_linear", "panel_rows") and np.ndim(array) == 3
 
 
 def map_arrays(call, function):
