@@ -39,9 +39,7 @@ class Schema:
             else:
                 arguments += [value, 0] if isinstance(value, torch.Tensor) else [None, value]
         if self.draws_seeds:
-            # The compiler merges calls with equal arguments, even of an op that is marked as
-            # random. It never takes two results of `empty` to be equal.
-            arguments.append(torch.empty(0, device=values[0].device) if is_compiling() else None)
+            arguments.append(_nonce(values[0].device))
         return arguments
 
     def to_values(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -65,6 +63,14 @@ class Schema:
             count = torch.library.get_ctx().new_dynamic_size()  # of tokens, in every op
             specs = [(d, [count if _is_unknown(n) else n for n in shape]) for d, shape in specs]
         return self.to_result([like.new_empty(s, dtype=getattr(torch, d)) for d, s in specs])
+
+
+def _nonce(device: torch.device) -> torch.Tensor | None:
+    """Tracers merge calls with equal arguments, even of an op that is marked as random."""
+    if is_compiling():  # which never takes two results of `empty` to be equal
+        return torch.empty(0, device=device)
+    # TorchScript does, so it gets a draw of no numbers, which leaves the generator as it is.
+    return torch.rand(0, device="cpu") if torch.jit.is_tracing() else None
 
 
 def _declare(parameter: Parameter) -> list[str]:

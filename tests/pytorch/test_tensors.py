@@ -1,7 +1,10 @@
 """Autograd, compiled programs, and the tensors that are not plain memory."""
 
+import gzip
+import io
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastdeploy.ops import gpu as ops
+from tests import released_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 IDS = torch.tensor([[0, 2], [2, 9]])
@@ -99,6 +103,29 @@ def test_two_equal_draws_are_not_merged():
     assert compiled(step)(torch.zeros(16, 1000, requires_grad=True))[0] < 16
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_torchscript_neither_merges_nor_freezes_a_draw():
+    def step(logits):
+        return torch.stack([ops.sample(logits), ops.sample(logits), ops.sample(constant)])
+
+    constant = torch.zeros(16, 1000)
+    traced = torch.jit.trace(step, constant.clone(), check_trace=False)
+    results = []
+    for function in step, traced:
+        torch.manual_seed(0)
+        # It optimises a function after its first calls.
+        results.append(torch.stack([function(constant) for _ in range(4)]))
+    assert results[0].equal(results[1])
+
+
+def test_an_op_that_writes_a_cache_has_no_gradient_either():
+    q, (keys, values) = torch.ones(2, 1, 1, requires_grad=True), torch.zeros(2, 1, 1, 8, 1)
+    zero = torch.tensor([0], dtype=torch.int32)
+    out = ops.cached_attention(q, q, q, keys, values, torch.tensor([0, 2]).int(), zero, zero)
+    with pytest.raises(RuntimeError, match="cached_attention"):
+        (out + q).sum().backward()
+
+
 def test_new_sizes_and_positions_compile_nothing_new():
     def step(logits, drafts, lengths, position):
         return ops.verify_drafts(logits, drafts, lengths, seed=1, position=position).ids + 1
@@ -124,6 +151,14 @@ def test_an_exported_program_finds_its_ops(tmp_path, imports):
     code = f"import {imports}; print(torch.export.load('head.pt2').module()(torch.eye(4)[1:]))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert output == "tensor([1, 2, 3])\n"
+
+
+def test_a_released_program_still_runs():
+    stored = gzip.decompress(Path(__file__).with_name("released.pt2.gz").read_bytes())
+    program = torch.export.load(io.BytesIO(stored))
+    for op in released_step.OPS:
+        assert f"fastdeploy.{op}.default" in str(program.graph)
+    released_step.check(program.module(), torch.tensor)
 
 
 def test_tracing_before_dispatch_sees_the_op():
