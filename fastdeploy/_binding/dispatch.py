@@ -53,9 +53,10 @@ def _find_binding(op: str, tensor_type: type) -> Binding:
 
 
 def _paddle_binding() -> Binding:
-    from . import paddle_ops, paddle_program
+    from . import paddle_hooks, paddle_ops
 
-    paddle_program.trace_as_one_op(call)
+    paddle_hooks.trace_as_one_op(call)
+    paddle_hooks.install()
     return paddle_ops.call
 
 

@@ -10,7 +10,7 @@ import paddle
 from paddle.base.framework import in_dygraph_mode
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from . import paddle_program
+from . import paddle_bytecode, paddle_gradients, paddle_program
 from .native import build
 
 
@@ -36,10 +36,18 @@ def _load() -> ModuleType:
 _module = _load()
 runtime, is_unshared = _module.runtime, _module.is_unshared
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
+_PLACES, _running_bytecode = paddle_gradients.PLACES, paddle_bytecode.running
+_is_grad_enabled = paddle.is_grad_enabled
 
 
 def call(op: str, values: tuple[Any, ...]) -> list[Any]:
-    if in_dygraph_mode():
-        return _module.call(op, values)
-    name = _module.custom_op_name(op)
-    return paddle_program.append(op, name, *_module.split(op, values, _TENSOR_TYPES))
+    if not in_dygraph_mode():
+        name = _module.custom_op_name(op)
+        return paddle_program.append(op, name, *_module.split(op, values, _TENSOR_TYPES))
+    if _running_bytecode:
+        paddle_bytecode.prepare_call(op, values)
+    # Written out, since a call of a function would cost more than the check.
+    for at in _PLACES[op]:
+        if not getattr(values[at], "stop_gradient", True) and _is_grad_enabled():
+            return paddle_gradients.mark(op, values, _module.call(op, values))
+    return _module.call(op, values)

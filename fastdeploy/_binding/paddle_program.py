@@ -6,28 +6,17 @@ dropping or misdirecting those of ours that write in place or draw a seed.
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle import _C_ops
 from paddle.base import framework
+from paddle.base.dygraph import base
 from paddle.base.layer_helper import LayerHelper
-from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
 
-_SLICES = {"pd_op.slice", "pd_op.strided_slice"}
-# The releases whose `jit.save` is known to drop writes, and whose private pruner we know.
-_RELEASES_THAT_DROP_WRITES = ("3.0", "3.1", "3.2", "3.3")
-
-
-def trace_as_one_op(function: Callable[..., Any]) -> None:
-    """Has both kinds of `to_static` call `function` on traced tensors, and not look inside it."""
-    paddle.jit.not_to_static(function)
-    # Paddle 2's bytecode tracer aborts on a custom op. Unlisted, it runs the function eagerly.
-    if paddle.version.major != "2" and function not in paddle_api_list:
-        paddle_api_list.append(function)
+from . import paddle_bytecode, paddle_gradients, paddle_hooks
+from .paddle_graph import DRAWING, SLICES, VIEWS, never_merge, origin, producer
+from .paddle_slices import refuse_write_to_view
 
 
 def append(
@@ -40,15 +29,19 @@ def append(
 ) -> list[Any]:
     # An eager tensor, such as a cache that a layer keeps in a list, becomes part of the program.
     inputs = [paddle.jit.dy2static.Ld(value) for value in inputs]
+    is_lacking = paddle_gradients.is_lacking(op, inputs)
+    if written or op in DRAWING or is_lacking:
+        paddle_hooks.require(op)
     if not framework.in_pir_mode():
         if written:
             raise ValueError(
                 f"{op}: {', '.join(written.values())} is written in place, which a traced program "
                 "keeps only in Paddle 3's format. Call the op in eager mode, or use Paddle 3"
             )
-        return _append_by_name(custom_op, inputs, attributes, num_outputs)
-    if written:
-        _keep_writes_on_export()
+        variables = _append_by_name(custom_op, inputs, attributes, num_outputs)
+        for variable in variables if is_lacking else ():
+            variable.lacks_gradient_of = op  # for `paddle_gradients`
+        return variables
     stand_ins = {at: _prepare_write(inputs[at], f"{op}: {name}") for at, name in written.items()}
     given = [stand_ins.get(at, value) for at, value in enumerate(inputs)]
     results = _C_ops._run_custom_op(custom_op, *given, *attributes)
@@ -56,69 +49,52 @@ def append(
     # Two calls with equal arguments may draw two seeds, or write twice. Outputs pass through their
     # guard against merging, or an export would prune it.
     outputs = [_C_ops.share_data_(result) for result in results[:num_outputs]]
-    _never_merge(added)
-    for output in outputs:
-        output.stop_gradient = True
+    never_merge(added)
+    for result, output in zip(results, outputs, strict=False):
+        # The first is for `paddle_gradients`. The second keeps Paddle from asking for a gradient.
+        result.stop_gradient, output.stop_gradient = not paddle.is_grad_enabled(), True
     for at, stand_in in stand_ins.items():
         _write_back(inputs[at], stand_in)
         _allow_earlier_slices(stand_in)
     return outputs
 
 
-def _name(op: Any) -> str:
-    return op.name() if op else ""
-
-
-def _producer(value: Any) -> str:
-    """The name of the op that gave `value`. A loop's own variables have none."""
-    return _name(value.get_defining_op())
-
-
 def _prepare_write(value: Any, what: str) -> Any:
     """Returns the tensor that an op should write in order to change `value`."""
-    producer = _producer(value)
-    if producer in _SLICES:
-        _prepare_write(value.get_defining_op().operand_source(0), what)
-        return paddle.assign(value)
-    if producer in framework.stride_ops:
+    source = origin(value)
+    name, readers = producer(source), source.all_used_ops()
+    has_views = name in VIEWS or any(reader.name() in VIEWS for reader in readers)
+    if has_views and not (base.in_to_static_mode() or paddle_bytecode.is_running()):
         raise ValueError(
-            f"{what} is written in place, but in a traced program the result of "
-            f"{producer.removeprefix('pd_op.')} is a copy. Pass the tensor itself, or a slice of it"
+            f"{what} is written in place, but it is a view or has one, and in a program a view "
+            "is a copy. Build the program with paddle.jit.to_static, which keeps slices up to date"
         )
+    if name in SLICES:
+        _prepare_write(source.get_defining_op().operand_source(0), what)
+        return paddle.assign(value)
+    if name in VIEWS:
+        refuse_write_to_view(what, name)
     # Paddle assumes that inputs and parameters never change, and would merge a read after the write
     # with an equal one before it.
-    if producer in ("pd_op.data", "builtin.parameter"):
-        for reader in value.all_used_ops():
-            _never_merge(reader)
+    if name in ("pd_op.data", "builtin.parameter"):
+        for reader in readers:
+            never_merge(reader)
     return value
 
 
-def _never_merge(op: Any) -> None:
-    """Paddle merges no op whose result an in-place op uses, and `share_data_` is a free one."""
-    for result in op.results():
-        users = result.all_used_ops()
-        if result.is_combine():
-            for user in users:
-                _never_merge(user)
-        elif result.is_dense_tensor_type() and "pd_op.share_data_" not in map(_name, users):
-            here = paddle.pir.get_current_insertion_point()
-            paddle.pir.set_insertion_point_after(op)
-            _C_ops.share_data_(result)
-            paddle.pir.set_insertion_point(here)
-
-
 def _write_back(value: Any, contents: Any) -> None:
-    """A program's slices are copies, so new contents go to `value` and to all it was cut from."""
-    if _producer(value) not in _SLICES:
-        return
-    _C_ops.set_value_with_tensor_(value, contents, [], [], [], [], [], [])
-    while _producer(value) in _SLICES:
-        cut = value.get_defining_op()
-        whole, starts, ends, *steps = cut.operands_source()
+    """A program's slices are copies, so new contents go to the tensor that `value` was cut from.
+
+    Later reads of the slice get them from there: see `paddle_slices`.
+    """
+    while producer(origin(value)) in SLICES:
+        cut = origin(value).get_defining_op()
+        value, starts, ends, *steps = cut.operands_source()
         axes, dropped = cut.attrs()["axes"], cut.attrs().get("decrease_axis", [])
         step = steps[0] if steps else [1] * len(axes)
-        _C_ops.set_value_with_tensor_(whole, value, starts, ends, step, axes, dropped, [])
-        value = whole
+        whole = paddle.assign(value) if producer(origin(value)) in SLICES else value
+        _C_ops.set_value_with_tensor_(whole, contents, starts, ends, step, axes, dropped, [])
+        contents = whole
 
 
 def _allow_earlier_slices(value: Any) -> None:
@@ -128,45 +104,8 @@ def _allow_earlier_slices(value: Any) -> None:
     here, and setting an operand again moves its use to the end.
     """
     for user in value.all_used_ops():
-        if user.name() in _SLICES and user.operand_source(0).is_same(value):
+        if user.name() in SLICES and user.operand_source(0).is_same(value):
             user.operand(0).set_source(value)
-
-
-def _writes_in_place(block: Any) -> bool:
-    return any(
-        (op.name().startswith("custom_op.fdops_") and op.name().endswith("_"))
-        or any(map(_writes_in_place, op.blocks()))
-        for op in block.ops
-    )
-
-
-@functools.cache
-def _keep_writes_on_export() -> None:
-    """`jit.save` drops each op whose results reach no output, and with it any write in place.
-
-    An op cannot opt out, so this makes `skip_prune_program=True` the rule for the programs that
-    hold such an op of ours. Other programs are pruned as before, and other releases are left alone.
-    """
-    release = f"{paddle.version.major}.{paddle.version.minor}"
-    if release not in _RELEASES_THAT_DROP_WRITES:
-        warnings.warn(
-            f"fastdeploy-ops does not know whether Paddle {release} keeps writes in place when it "
-            "exports a program. Pass skip_prune_program=True to paddle.jit.save",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return
-
-    from paddle.static import pir_io
-
-    prune = pir_io.pir_prune_with_input
-
-    @functools.wraps(prune)
-    def prune_unless_written(program: Any, *args: Any) -> None:
-        if not _writes_in_place(program.global_block()):
-            prune(program, *args)
-
-    pir_io.pir_prune_with_input = prune_unless_written
 
 
 def _append_by_name(

@@ -48,23 +48,18 @@ class TokenPath(Step):
 
 
 class Draws(Step):
-    """Each call, in each run, takes a new seed from Paddle's generator."""
+    """Each call, in each run, takes the next seed from Paddle's generator. None is merged."""
 
     def run(self, counts):
         logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
-        first = sample(logits)
-        # Each waits for the one before, since independent ops run in no set order.
-        second = sample(logits, position=first * 0)
-        return first + 0, sample_with_logprobs(logits, 1, position=second * 0).ids, second + 0
+        # The first has the longest wait for its input.
+        first = sample(paddle.matmul(logits, paddle.ones([1000, 1000])))
+        return first, sample(logits), sample(logits), sample_with_logprobs(logits, 1).ids
 
 
-class EqualDraws(Step):
-    """Two draws stay two. They run at once and may swap seeds, so each pair is put in order."""
-
+class DrawOfConstants(Step):
     def run(self, counts):
-        logits = embedding_gather(counts, self.table).tile([1, 250]) * 0
-        first, second = sample(logits), sample(logits)
-        return paddle.minimum(first, second), paddle.maximum(first, second)
+        return sample(paddle.zeros([6, 1000])), counts * 2
 
 
 class EqualReadsAroundAWrite(Step):
@@ -104,6 +99,43 @@ class WriteThroughSlices(Step):
         grid = paddle.stack([counts, counts], axis=1)
         increment(grid[:, 1])
         return counts * 2, odd * 2, grid * 2
+
+
+class SlicesReadAfterWrites(Step):
+    def run(self, counts):
+        head, tail, kept = counts[:4], counts[2:], counts[:4].clone()
+        inner, before = head[1:], head * 2
+        increment(counts)
+        middle = head * 2
+        increment(tail)
+        increment(inner[::2])
+        return before, middle, head * 2, inner * 2, tail * 2, kept
+
+
+class SliceReadInALoop(Step):
+    def run(self, counts):
+        head, total, left = counts[:2], paddle.zeros([2], "int32"), counts.max()
+        while left > 0:
+            total = total + head
+            increment(counts)
+            left -= 2
+        return total, head * 2
+
+
+class WriteAfterAnAssignment(Step):
+    def run(self, counts):
+        head = counts[:2]
+        counts[5] = 0
+        increment(counts)
+        increment(counts[3:].detach())
+        return head * 2, paddle.concat([counts, counts])
+
+
+class WriteToTheChoiceOfABranch(Step):
+    def run(self, counts):
+        head = counts[:2]
+        increment(counts if counts[0] == 0 else self.calls)
+        return head * 2, counts * 2, self.calls * 2
 
 
 class WriteInABranch(Step):
@@ -151,6 +183,19 @@ class WriteThroughAReshape(Step):
         return counts * 2
 
 
+class WriteToASliceFromABranch(Step):
+    def run(self, counts):
+        increment(counts[:3] if counts[0] == 0 else counts[3:])
+        return counts * 2
+
+
+class ReshapeReadAfterAWrite(Step):
+    def run(self, counts):
+        grid = counts.reshape([-1, 2])
+        increment(counts[:2])
+        return grid * 2
+
+
 class UnusedLookup(Step):
     def run(self, counts):
         embedding_gather(counts, self.table)
@@ -162,13 +207,17 @@ class RowsTooLong(Step):
         return get_padding_offset(paddle.zeros([6, 2], "int64"), counts * 0, counts.sum(), counts)
 
 
-PURE = [TokenPath, Draws, EqualDraws]
+PURE = [TokenPath, Draws, DrawOfConstants]
 WRITING = [
     EqualReadsAroundAWrite,
     WriteThatNoOutputUses,
     WriteToOneOfTwoEqualResults,
     WriteToABuffer,
     WriteThroughSlices,
+    SlicesReadAfterWrites,
+    SliceReadInALoop,
+    WriteAfterAnAssignment,
+    WriteToTheChoiceOfABranch,
     WriteInABranch,
     WriteInALoop,
     LayersWithState,

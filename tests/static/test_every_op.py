@@ -1,6 +1,7 @@
 """Every op gives in a traced program what it gives in eager mode, on calls from its own tests."""
 
 import copy
+import functools
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 import numpy as np
 import paddle
 
-from fastdeploy._binding import call, dlpack
+from fastdeploy._binding import call, dlpack, paddle_gradients, parameters_of
 from tests import parity
 from tests.backends import NumPy, Paddle
 from tests.first_calls import stop_early
@@ -16,6 +17,7 @@ from tests.first_calls import stop_early
 ROOT = Path(__file__).parents[2]
 
 
+@functools.cache
 def example_calls():
     """A valid call for each op and each set of places that its tests fill with tensors."""
     calls = {}
@@ -70,3 +72,24 @@ class EveryOpTest(unittest.TestCase):
             with self.subTest(op, places=places):
                 self.check(op, places, values, lambda size: size)
                 self.check(op, places, values, lambda size: None)
+
+    def test_a_backward_pass_that_reaches_the_op_raises(self):
+        for (op, places), values in example_calls().items():
+            if op in ("embedding_gather", "embedding_renorm"):  # which a table trains through
+                continue
+            with self.subTest(op, places=places):
+                given = [
+                    Paddle("cpu").put(v.copy()) if isinstance(v, np.ndarray) else v for v in values
+                ]
+                reals = [at for at in places if paddle.is_floating_point(given[at])]
+                for at in reals:
+                    given[at].stop_gradient = False
+                    given[at] = given[at].clone()
+                results = call(op, *given)
+                results += [given[at] for at in reals if parameters_of(op)[at].is_written]
+                results = list(filter(paddle.is_floating_point, results))
+                if not paddle_gradients.PLACES[op]:
+                    self.assertEqual(results, [])
+                for result in results if reals else ():
+                    with self.assertRaisesRegex(OSError, f"{op} has no"):
+                        result.backward(retain_graph=True)

@@ -1,7 +1,7 @@
 """Traced and exported programs give what eager mode gives, and leave their inputs the same."""
 
 import functools
-import inspect
+import gzip
 import os
 import pickle
 import subprocess
@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 import paddle
 
-from fastdeploy._binding import paddle_program
 from fastdeploy.layers import Embedding
 from fastdeploy.ops.gpu import sample_with_logprobs, verify_drafts
+from tests import released_step
 from tests.static import steps
 
 COUNTS = np.arange(6, dtype=np.int32)
@@ -93,9 +93,14 @@ class ProgramTest(unittest.TestCase):
             run_twice(paddle.jit.to_static(steps.WriteToABuffer(), full_graph=True))
 
     @unittest.skipIf(IS_PADDLE_2, "it traces no write")
-    def test_a_write_through_another_view_is_refused(self):
-        with self.assertRaisesRegex(ValueError, "seq_lens_decoder is written .* reshape is a copy"):
-            run_twice(paddle.jit.to_static(steps.WriteThroughAReshape(), full_graph=True))
+    def test_views_that_cannot_be_kept_up_to_date_are_refused(self):
+        for step, message in {
+            steps.WriteThroughAReshape: "seq_lens_decoder is written .* reshape is a copy",
+            steps.WriteToASliceFromABranch: "seq_lens_decoder is written .* slice is a copy",
+            steps.ReshapeReadAfterAWrite: "reshape is read after a write",
+        }.items():
+            with self.subTest(step.__name__), self.assertRaisesRegex(ValueError, message):
+                run_twice(paddle.jit.to_static(step(), full_graph=True))
 
     @unittest.skipIf(IS_PADDLE_2, "it traces no write")
     def test_a_program_without_writes_is_still_pruned(self):
@@ -104,24 +109,14 @@ class ProgramTest(unittest.TestCase):
             export(steps.UnusedLookup, Path(folder))
             self.assertNotIn("embedding_gather", Path(folder, "UnusedLookup.json").read_text())
 
-    @unittest.skipIf(IS_PADDLE_2, "it traces no write")
-    def test_only_the_releases_that_drop_writes_are_patched(self):
-        """This Paddle passes for a later one. If it keeps the write, it needs no patch either."""
-        pir_io, step = paddle.static.pir_io, steps.WriteThatNoOutputUses
-        original = inspect.unwrap(pir_io.pir_prune_with_input)
-        afresh = paddle_program._keep_writes_on_export.__wrapped__
-        with (
-            mock.patch.object(pir_io, "pir_prune_with_input", original),
-            mock.patch.object(paddle_program, "_keep_writes_on_export", afresh),
-            mock.patch.object(paddle.version, "minor", "99"),
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            for is_told in [False, True]:
-                with self.assertWarnsRegex(RuntimeWarning, "3.99 .* skip_prune_program=True"):
-                    export(step, Path(folder), skip_prune_program=is_told)
-                saved = Path(folder, f"{step.__name__}.json").read_text()
-                self.assertEqual("update_inputs" in saved, is_told)
-            self.assertIs(pir_io.pir_prune_with_input, original)
+    @unittest.skipIf(IS_PADDLE_2, "it is in Paddle 3's format")
+    def test_a_released_program_still_runs(self):
+        text = gzip.decompress(Path(__file__).with_name("released.json.gz").read_bytes())
+        for op in released_step.OPS:
+            self.assertRegex(text.decode(), f'fdops_{op}_?"')
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "step.json").write_bytes(text)
+            released_step.check(paddle.jit.load(f"{folder}/step"), paddle.to_tensor)
 
     def test_bad_contents_raise_when_the_program_runs(self):
         with self.assertRaisesRegex(ValueError, "seq_lens_this_time is 3 in row 3"):
