@@ -44,6 +44,6 @@ class Docs(unittest.TestCase):
                 with self.subTest(page=page.name, link=f"{path}#{anchor}"):
                     self.assertTrue(target.exists())
                     if anchor:
-                        self.assertRegex(
-                            read(target).lower(), f"(?m)^#+ {anchor.replace('-', '.')}$"
-                        )
+                        headings = re.findall(r"(?m)^#+ (.*)$", read(target).lower())
+                        slugs = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+                        self.assertIn(anchor, slugs)

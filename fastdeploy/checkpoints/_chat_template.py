@@ -120,7 +120,9 @@ def _run(source: str, variables: Mapping[str, Any]) -> str:
 def _refuse_to_drop(source: str, variables: dict[str, Any]) -> None:
     """A template that knows no tools or documents would silently write the prompt without them."""
     messages = variables["messages"]
-    without = {name: {name: None} for name in ("tools", "documents") if variables[name]}
+    without: dict[str, dict[str, Any]] = {
+        name: {name: None} for name in ("tools", "documents") if variables[name]
+    }
     if any(message.get("tool_calls") for message in messages):
         rest = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
         without["tool_calls"] = {"messages": rest}

@@ -34,7 +34,7 @@ _TOKENS_AFTER_RAW_TEXT = 16
 class ChatIds(list[int]):
     """A conversation's ids. A reply has an end of its own, so by default it has no limit."""
 
-    def __add__(self, more: Any) -> ChatIds:
+    def __add__(self, more: Any) -> ChatIds:  # type: ignore[override]
         return ChatIds([*self, *more])
 
 

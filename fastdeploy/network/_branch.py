@@ -46,7 +46,8 @@ class ResidualNorm(Norm):
 
     def forward(self, residual: Tensor, update: Projection = (None, None)) -> Tensor:
         settings = self.eps, self.is_layer_norm, self.offset or None
-        return add_norm(residual, *update, self.weight, self.bias, *settings)
+        values, bias = update
+        return add_norm(residual, values, bias, self.weight, self.bias, *settings)
 
 
 class Branch(Part):
