@@ -96,7 +96,7 @@ def result_dtype(op, arguments):
     """What `op` gives where its reference keeps float64: its input's dtype, or else float32."""
     first = _host(arguments.get(0, arguments.get(next(iter(inspect.signature(op).parameters)))))
     follows_input = isinstance(first, np.ndarray) and first.dtype in FLOATS
-    follows_input &= not op.__name__.endswith("logprobs")
+    follows_input &= not op.__name__.endswith(("logprobs", "moe_route"))
     return first.dtype if follows_input else np.dtype(np.float32)
 
 

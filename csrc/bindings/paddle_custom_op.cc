@@ -149,7 +149,7 @@ std::string custom_op_name(std::string_view op) {
 }
 
 void define_custom_ops() {
-  constexpr size_t kMostOps = 64;
+  constexpr size_t kMostOps = 80;
   const auto callbacks = []<size_t... kOp>(std::index_sequence<kOp...>) {
     return std::vector<Callbacks>{kCallbacks<kOp>...};
   }(std::make_index_sequence<kMostOps>());

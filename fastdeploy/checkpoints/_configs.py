@@ -10,6 +10,7 @@ from ..network import (
     ModelSpec,
     TransformerConfig,
     attention_head_dim,
+    expert_width,
     kv_heads,
     mamba_heads,
     mlp_width,
@@ -65,6 +66,7 @@ def write_config(spec: ModelSpec, model_type: str) -> dict[str, Any]:
         "kv_channels": attention_head_dim(ours),
         "softmax_scale": given(fields, "softmax_scale", attention_head_dim(ours) ** -0.5),
         "ffn_hidden_size": mlp_width(ours),
+        "moe_ffn_hidden_size": expert_width(ours),
         "mamba_num_heads": mamba_heads(ours) if "M" in spec.layout else ours.mamba_num_groups,
         "add_attention_bias": given(fields, "add_attention_bias", ours.add_bias_linear),
     }

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ._experts import ErnieExperts, QwenExperts
 from ._options import (
     Choice,
     Echo,
@@ -27,8 +28,8 @@ class Family:
     """
     Attributes:
         architecture, prefix: transformers' class, and what it puts before its tensors' names.
-        modules: From our modules to theirs, with {} for a layer's index. Several of theirs are
-            joined along the outputs.
+        modules: From our modules to theirs, with {} for a layer's index and {expert} for an
+            expert's. Several of theirs are joined along the outputs.
         fixed: Fields that its configs have no option for.
         supported: The values that we implement of each other option that changes the results.
         aliases: A second name of an option, which wins where it is given.
@@ -136,7 +137,7 @@ def _like_llama(
     head_dim: int | None = None,
     eps: float = 1e-6,
     activation: tuple[str, str] = ("hidden_act", "silu"),
-    modules: Mapping[str, str] | None = None,
+    modules: Mapping[str, str | tuple[str, ...]] | None = None,
     fixed: Mapping[str, Any] | None = None,
     **others: Any,
 ) -> Family:
@@ -258,7 +259,7 @@ _PHI3 = _like_llama(
         length=4096, original_length=4096, may_be_partial=True,
         kinds={"su": "longrope", "yarn": "longrope"},
     ),
-    Option("sliding_window", "sliding_window"),
+    Windows(None, reads_types=False),
     vocab=32064, width=3072, mlp=8192, eps=1e-5,
     modules={
         f"{_ATTENTION}.qkv_proj": "layers.{}.self_attn.qkv_proj",
@@ -287,6 +288,65 @@ _GRANITE = _like_llama(
     supported=_NO_WINDOW,
     imposes_tokenizer=True,
 )
+
+
+def _experts(block: str, gate: str, up: str, down: str) -> dict[str, str | tuple[str, ...]]:
+    ours, theirs = "decoder.layers.{}.moe", f"layers.{{}}.{block}"
+    each, shared = f"{theirs}.experts.{{expert}}", f"{theirs}.shared_experts"
+    return {
+        ours: f"{theirs}.moe_statics",
+        f"{ours}.input_norm": "layers.{}.post_attention_layernorm",
+        f"{ours}.router": f"{theirs}.gate",
+        f"{ours}.gate_up": (f"{each}.{gate}", f"{each}.{up}"),
+        f"{ours}.down": f"{each}.{down}",
+        f"{ours}.shared_up": (f"{shared}.{gate}", f"{shared}.{up}"),
+        f"{ours}.shared_down": f"{shared}.{down}",
+    }
+
+
+_ERNIE_MOE = _like_llama(
+    "Ernie4_5_MoeForCausalLM",
+    Rotation(length=131072, base=500000),
+    Size("num_moe_experts", "moe_num_experts", 64),
+    Size("moe_router_topk", "moe_k", 6),
+    Size("moe_ffn_hidden_size", "moe_intermediate_size", 1536),
+    ErnieExperts(),
+    vocab=103424, is_tied=True, layers=28, width=2560, mlp=12288, heads=20, kv_heads=4, eps=1e-5,
+    modules=_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+    fixed={"rotary_interleaved": True, "moe_router_enable_expert_bias": True},
+    supported={"use_bias": (False,), "moe_norm_min": (1e-12,), **_NO_WINDOW},
+    aliases={"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"},
+    imposes_tokenizer=True,
+)  # fmt: skip
+
+_QWEN3_MOE = _like_llama(
+    "Qwen3MoeForCausalLM",
+    _ATTENTION_BIAS,
+    Rotation(length=32768),
+    Windows(4096, switch="use_sliding_window", reads_types=False),
+    Size("num_moe_experts", "num_experts", 128),
+    Size("moe_router_topk", "num_experts_per_tok", 8),
+    Size("moe_ffn_hidden_size", "moe_intermediate_size", 768),
+    Option("moe_renormalize", "norm_topk_prob", False),
+    QwenExperts(),
+    vocab=151936, layers=24, width=2048, mlp=6144, kv_heads=4,
+    modules=_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+    fixed={"qk_layernorm": True},
+    aliases={"num_experts": "num_local_experts"},
+    tokenizer_class="Qwen2Tokenizer",
+)  # fmt: skip
+
+_MIXTRAL = _like_llama(
+    "MixtralForCausalLM",
+    Rotation(length=131072, base=1e6),
+    Windows(None, reads_types=False),
+    Size("num_moe_experts", "num_local_experts", 8),
+    Size("moe_router_topk", "num_experts_per_tok", 2),
+    mlp=14336, kv_heads=8, eps=1e-5,
+    modules=_experts("block_sparse_moe", "w1", "w3", "w2"),
+    aliases={"num_local_experts": "num_experts"},
+    imposes_tokenizer=True,
+)  # fmt: skip
 
 # Mamba2 and NemotronH call every branch a mixer.
 _HYBRID_MODULES: dict[str, str | tuple[str, ...]] = {
@@ -387,6 +447,9 @@ FAMILIES = {
     "phi3": _PHI3,
     "smollm3": _SMOLLM3,
     "granite": _GRANITE,
+    "ernie4_5_moe": _ERNIE_MOE,
+    "qwen3_moe": _QWEN3_MOE,
+    "mixtral": _MIXTRAL,
     "nemotron_h": _NEMOTRON_H,
     "mamba2": _MAMBA2,
 }

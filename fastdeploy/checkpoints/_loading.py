@@ -24,10 +24,11 @@ from ._options import Config, given
 from ._sources import HEAD, sources_of
 
 _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
-# Constants that older releases of transformers saved among the weights, and a vision tower.
+# Constants that older releases of transformers saved among the weights, a vision tower, and
+# layers that predict further tokens.
 _SKIPPED = re.compile(
     r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"|^(model\.)?(vision_tower|multi_modal_projector|mtp(_\w+)?)\."
 )
 _COMPARED_AT_A_TIME = 1 << 20
 

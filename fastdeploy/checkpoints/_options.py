@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from .._checks import check_choice, check_real
+from .._checks import check_choice, check_int, check_real
 
 # The fields of a ModelSpec and of its TransformerConfig, in one mapping.
 Fields: TypeAlias = dict[str, Any]
@@ -22,6 +22,11 @@ class Rule(Protocol):
 def given(config: Config, name: str, default: Any = None) -> Any:
     value = config.get(name)
     return default if value is None else value
+
+
+def count_layers(config: Config) -> int:
+    check_int("num_hidden_layers", count := config["num_hidden_layers"], 1, 4096)
+    return int(count)
 
 
 def require(config: Config, name: str, *supported: Any) -> None:

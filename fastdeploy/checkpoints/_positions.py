@@ -8,11 +8,10 @@ from typing import Any
 
 from .._checks import check_choice, check_int, check_real
 from ..network import SCALING_KEYS
-from ._options import Config, Fields, given, require
+from ._options import Config, Fields, count_layers, given, require
 
 _ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-_MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -108,17 +107,22 @@ class Windows:
         size: The family's default.
         has_window: From the config and a layer's index, where there are no `layer_types`.
         switch: The option without which there is no window.
+        reads_types: Whether `layer_types` counts.
     """
 
     size: int | None
     has_window: Callable[[Config, int], Any] = lambda config, index: True
     switch: str | None = None
+    reads_types: bool = True
 
     def read(self, config: Config) -> Fields:
         is_on = self.switch is None or config.get(self.switch)
-        size, count = config.get("sliding_window", self.size) if is_on else None, _layers(config)
+        size, count = (
+            config.get("sliding_window", self.size) if is_on else None,
+            count_layers(config),
+        )
         usual = [_SLIDING if size and self.has_window(config, i) else _FULL for i in range(count)]
-        kinds = _for_each_layer(config, "layer_types", usual)
+        kinds = _for_each_layer(config, "layer_types", usual) if self.reads_types else usual
         for kind in kinds:
             check_choice("layer_types", kind, (_FULL,) if size is None else (_FULL, _SLIDING))
         if _SLIDING not in kinds:
@@ -130,7 +134,8 @@ class Windows:
         size, full = fields["sliding_window"], fields["full_attention_layers"]
         kinds = [_SLIDING if size and i not in full else _FULL for i in range(fields["num_layers"])]
         switch = {self.switch: bool(size)} if self.switch else {}
-        return {"sliding_window": size or self.size, "layer_types": kinds, **switch}
+        types = {"layer_types": kinds} if self.reads_types else {}
+        return {"sliding_window": size or self.size, **types, **switch}
 
 
 def all_but_each(name: str, default: int) -> Callable[[Config, int], bool]:
@@ -152,18 +157,13 @@ class LayersWithoutRotation:
     @staticmethod
     def of(config: Config) -> tuple[int, ...]:
         rotates = all_but_each("no_rope_layer_interval", 4)
-        usual = [rotates(config, index) for index in range(_layers(config))]
+        usual = [rotates(config, index) for index in range(count_layers(config))]
         flags = _for_each_layer(config, "no_rope_layers", usual)
         return tuple(index for index, flag in enumerate(flags) if not flag)
 
     def write(self, fields: Fields) -> Config:
         without = fields["layers_without_rope"]
         return {"no_rope_layers": [int(i not in without) for i in range(fields["num_layers"])]}
-
-
-def _layers(config: Config) -> int:
-    check_int("num_hidden_layers", count := config["num_hidden_layers"], 1, _MOST_LAYERS)
-    return int(count)
 
 
 def _for_each_layer(config: Config, name: str, default: Sequence[Any]) -> Sequence[Any]:

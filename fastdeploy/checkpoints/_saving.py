@@ -12,7 +12,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from ..network import BRANCHES, Model, ModelSpec, SelfAttention, narrowest_dtype
+from ..network import BRANCHES, MLP, Model, ModelSpec, SelfAttention, narrowest_dtype
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
 from ._configs import read_config, write_config
 from ._families import FAMILIES
@@ -104,6 +104,7 @@ def _present_spec(model: Model) -> ModelSpec:
         model.config,
         num_layers=len(model.decoder.layers),
         full_attention_layers=tuple(index for index, part in attention if not part.window),
+        dense_layers=tuple(n - 1 for n, part in model.branches() if isinstance(part, MLP)),
         layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
     )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,9 @@ class Source:
         whole = _join(blocks, 0)
         if whole.dtype == np.float64:
             whole = whole.astype(np.float32)
-        return whole.T if self.is_transposed else whole.reshape(-1, *whole.shape[1:][-1:])
+        if len(weight.shape) == 1:
+            return whole.ravel()
+        return whole.T if self.is_transposed else whole.reshape(len(whole), -1)
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The whole weight, as the tensors that are stored."""
@@ -58,6 +60,25 @@ class Source:
                 start += count
 
 
+@dataclass(frozen=True)
+class StackedSource:
+    """Of a weight whose first axis runs over experts, each of which is stored apart."""
+
+    weight: Weight
+    experts: list[Source]
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: shape for each in self.experts for name, shape in each.shapes.items()}
+
+    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
+        return _join([each.read(files, full_names)[None] for each in self.experts], 0)
+
+    def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        parts = (each.split(matrix) for each, matrix in zip(self.experts, array, strict=True))
+        return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 def _merged(spans: Any) -> list[range]:
     is_one_run = all(a.stop == b.start for a, b in itertools.pairwise(spans))
     return [range(spans[0].start, spans[-1].stop)] if is_one_run else list(spans)
@@ -70,29 +91,41 @@ def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
     return np.concatenate([part.astype(np.float32) for part in parts] if is_mixed else parts, axis)
 
 
-def sources_of(model: Model, family: Family) -> dict[str, Source]:
+def sources_of(model: Model, family: Family) -> dict[str, Source | StackedSource]:
     """By our names. The stored names lack the family's prefix."""
     key_rows = kv_heads(model.config) * attention_head_dim(model.config)
     return {
-        name: _source_of(name, weight, family, key_rows)
+        name: _stack_of(name, weight, family)
+        if len(weight.shape) == 3
+        else _source_of(name, weight, family, key_rows)
         for name, _, _, weight in model.named_weights()
     }
 
 
-def _source_of(name: str, weight: Weight, family: Family, key_rows: int) -> Source:
+def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource:
+    one = replace(weight, shape=weight.shape[1:], axis=weight.axis - 1, output_axis=0)
+    experts = [_source_of(name, one, family, expert=index) for index in range(weight.shape[0])]
+    return StackedSource(weight, experts)
+
+
+def _source_of(
+    name: str, weight: Weight, family: Family, key_rows: int = 0, expert: int = 0
+) -> Source:
     (module, _, leaf), shape = name.rpartition("."), list(weight.shape)
     if module == "output_layer":
         return Source(weight, {HEAD: shape}, False)
     theirs = family.modules[re.sub(r"\.\d+\.", ".{}.", module)]
     layer = re.findall(r"\.(\d+)\.", module)
     modules = [theirs] if isinstance(theirs, str) else theirs
-    names = [f"{each.format(*layer)}.{leaf}" for each in modules]
+    names = [f"{each.format(*layer, expert=expert)}.{leaf}" for each in modules]
 
     is_transposed = weight.output_axis == 1 and not family.stores_in_by_out
     if is_transposed:
         shape.reverse()
     if name.endswith("conv1d.weight"):
         shape.insert(1, 1)
+    if name.endswith("e_score_correction_bias"):
+        shape.insert(0, 1)
     rows = [shape[0] // len(names)] * len(names)
     if len(names) == 3:  # queries, keys and values
         rows = [shape[0] - 2 * key_rows, key_rows, key_rows]

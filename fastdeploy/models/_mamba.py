@@ -12,7 +12,7 @@ from ._layers import LAYERS
 
 # The layer that each symbol of a pattern stands for.
 mamba_stack_spec: Mapping[str, Any] = MappingProxyType(
-    {symbol: LAYERS[part] for symbol, part in BRANCHES.items()}
+    {symbol: LAYERS[BRANCHES[symbol]] for symbol in "M*-"}
 )
 
 

@@ -171,5 +171,5 @@ def _output_axis(layer: Part, leaf: str) -> int | None:
 
 def _identify(tensor: Tensor, output_axis: int | None) -> tuple[Any, ...]:
     device, rows = device_of(tensor), tensor.detach()
-    sums = row_checksums(rows if rows.ndim == 2 else rows.reshape([1, -1]))
+    sums = row_checksums(rows if rows.ndim == 2 else rows.reshape([-1, rows.shape[-1]]))
     return device, dtype_of(tensor), *tensor.shape, output_axis, device.download(sums).tobytes()

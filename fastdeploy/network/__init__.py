@@ -7,7 +7,8 @@ from ._attention import HeadNorm, SelfAttention
 from ._branch import Branch, ResidualNorm
 from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
 from ._decoder import Decoder, DecoderLayer, Embedding
-from ._matrices import MOST_OWN_ROWS, Linear, Table
+from ._experts import MixtureOfExperts, expert_width
+from ._matrices import MOST_OWN_ROWS, Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
 from ._model import BRANCHES, Model, ModelSpec, prepared
@@ -20,7 +21,7 @@ from ._step import Caches, Step
 __all__ = [
     "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
     "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Linear", "MambaMixer",
-    "Model", "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Start", "Step", "Table",
-    "TransformerConfig", "Weight", "attention_head_dim", "kv_heads", "layer_pattern",
-    "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
+    "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Stack",
+    "Start", "Step", "Table", "TransformerConfig", "Weight", "attention_head_dim", "expert_width",
+    "kv_heads", "layer_pattern", "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
 ]  # fmt: skip

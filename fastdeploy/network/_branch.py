@@ -82,17 +82,21 @@ class Branch(Part):
         """Of what the branch remembers. A fresh sequence reads none of it."""
         return []
 
+    def first_start(self) -> Start:
+        return Start("normal", 0.0, self.config.init_method_std)
+
+    def last_start(self, branches_per_layer: int = 2) -> Start:
+        """The residual stream's variance must not grow with depth."""
+        branches = branches_per_layer * self.config.num_layers
+        return Start("normal", 0.0, self.config.init_method_std / branches**0.5)
+
     def first_projection(
         self, width: int, columns: list[range], has_bias: bool, start: Start | None = None
     ) -> Linear:
-        config = self.config
-        start = start or Start("normal", 0.0, config.init_method_std)
-        shape, dtype = (config.hidden_size, width), config.params_dtype
+        shape, dtype = (self.config.hidden_size, width), self.config.params_dtype
+        start = start or self.first_start()
         return Linear(shape, dtype, start, self.ranks, has_bias=has_bias, columns=columns)
 
     def last_projection(self, width: int, has_bias: bool, branches_per_layer: int = 2) -> Linear:
-        config = self.config
-        # The residual stream's variance must not grow with depth.
-        deviation = config.init_method_std / (branches_per_layer * config.num_layers) ** 0.5
-        shape, start = (width, config.hidden_size), Start("normal", 0.0, deviation)
-        return Linear(shape, config.params_dtype, start, self.ranks, has_bias=has_bias)
+        shape, start = (width, self.config.hidden_size), self.last_start(branches_per_layer)
+        return Linear(shape, self.config.params_dtype, start, self.ranks, has_bias=has_bias)

@@ -34,6 +34,14 @@ class TransformerConfig:
         ffn_hidden_size: The MLP's width. Default: `4 * hidden_size`.
         activation_func: "gelu", "gelu_tanh", "silu", "relu" or "squared_relu".
         gated_linear_unit: Multiply the activation by a second projection. With "silu": SwiGLU.
+        num_moe_experts: In a GPT, a mixture of this many takes the MLP's place. It needs
+            `gated_linear_unit`, and no `add_bias_linear`.
+        moe_router_topk: The experts that each token gets, by a softmax.
+        moe_renormalize: Make their weights sum to 1.
+        moe_router_enable_expert_bias: A bias that changes the choice, and not the weights.
+        moe_ffn_hidden_size: An expert's width. Default: the MLP's.
+        moe_shared_expert_intermediate_size: The width of one more, which every token gets.
+        dense_layers: The layers, counted from 0, that keep their MLP.
         normalization: "LayerNorm" or "RMSNorm".
         layernorm_zero_centered_gamma: Norms scale by 1 + weight.
         post_branch_norm: A norm after each branch too.
@@ -72,6 +80,14 @@ class TransformerConfig:
     ffn_hidden_size: int | None = None
     activation_func: str = "gelu"
     gated_linear_unit: bool = False
+
+    num_moe_experts: int | None = None
+    moe_router_topk: int = 2
+    moe_renormalize: bool = True
+    moe_router_enable_expert_bias: bool = False
+    moe_ffn_hidden_size: int | None = None
+    moe_shared_expert_intermediate_size: int | None = None
+    dense_layers: tuple[int, ...] = ()
 
     normalization: str = "LayerNorm"
     layernorm_epsilon: float = 1e-5
@@ -117,9 +133,14 @@ class TransformerConfig:
         for name in _FACTORS:
             if getattr(self, name) is not None:
                 check_real(name, getattr(self, name), 1e-9, 1e9)
-        for name in "full_attention_layers", "layers_without_rope":
+        for name in "full_attention_layers", "layers_without_rope", "dense_layers":
             for index in getattr(self, name):
                 check_int(f"a layer in {name}", index, 0)
+        if self.num_moe_experts is not None:
+            check_int("num_moe_experts", self.num_moe_experts, 1, 1024)
+            check_int("moe_router_topk", self.moe_router_topk, 1, self.num_moe_experts)
+            if self.add_bias_linear or not self.gated_linear_unit:
+                raise ValueError("num_moe_experts needs gated_linear_unit, and no add_bias_linear")
         dt_min, dt_max = self.mamba_dt_limit
         check_real("mamba_dt_limit[0]", dt_min, 0, math.inf)
         check_real("mamba_dt_limit[1]", dt_max, dt_min, math.inf)
@@ -144,6 +165,8 @@ _OPTIONAL_SIZES = (
     "kv_channels",
     "sliding_window",
     "ffn_hidden_size",
+    "moe_ffn_hidden_size",
+    "moe_shared_expert_intermediate_size",
     "mamba_num_heads",
 )
 _FACTORS = (

@@ -1,4 +1,4 @@
-"""The two parts that hold a model's matrices. Each may hold only one rank's share."""
+"""The parts that hold a model's matrices. Each may hold only one rank's share."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def with_bias(projection: Projection) -> Tensor:
 
 
 class Matrix:
-    """[outputs, inputs], stored as the device's product reads it fastest.
+    """[outputs, inputs], or a stack of such, stored as the device's product reads it fastest.
 
     The CPU keeps 16-bit values in 16 bits, and always computes in float32. A GPU uses `dtype`.
     """
@@ -37,28 +37,28 @@ class Matrix:
     def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
         self.shape, self._device, self._dtype = by_output.shape, device, dtype
         if device.is_gpu:
-            self._tensor = device.upload(by_output, dtype)
+            self.tensor = device.upload(by_output, dtype)
         else:
-            self._tensor = device.wrap(to_panels(by_output))
+            self.tensor = device.wrap(to_panels(by_output))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Matrix, (self.read(), self._device, self._dtype)
 
     def read(self) -> NDArray[Any]:
-        stored = self._device.download(self._tensor)
-        return stored if self._device.is_gpu else from_panels(stored, self.shape[0])
+        stored = self._device.download(self.tensor)
+        return stored if self._device.is_gpu else from_panels(stored, self.shape[-2])
 
     def multiply(self, x: Tensor) -> Tensor:
         if not self._device.is_gpu:
-            return panel_linear(x, self._tensor, self.shape[0])
+            return panel_linear(x, self.tensor, self.shape[0])
         if x.shape[0] > MOST_OWN_ROWS:
-            return self._device.multiply_on_gpu(x, self._tensor)
-        return linear(x, self._tensor, transposed=True)
+            return self._device.multiply_on_gpu(x, self.tensor)
+        return linear(x, self.tensor, transposed=True)
 
     def look_up(self, ids: Tensor, first_id: int) -> Tensor:
         if self._device.is_gpu:
-            return embedding_gather(ids, self._tensor, first_id)
-        return panel_rows(ids, self._tensor, self.shape[0], first_id)
+            return embedding_gather(ids, self.tensor, first_id)
+        return panel_rows(ids, self.tensor, self.shape[0], first_id)
 
 
 class _Product(Part):
@@ -116,3 +116,18 @@ class Table(_Product):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.ranks.sum(self.look_up(ids))
+
+
+class Stack(Part):
+    """A matrix for each expert, [experts, outputs, inputs]."""
+
+    weight: Any
+
+    def __init__(
+        self, shape: tuple[int, int, int], dtype: str, start: Start, spans: list[range], axis: int
+    ) -> None:
+        super().__init__()
+        self.add_weight("weight", Weight(shape, dtype, start, spans, axis, output_axis=-2))
+
+    def stored(self) -> Tensor:
+        return self.weight.tensor

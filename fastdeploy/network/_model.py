@@ -19,6 +19,7 @@ from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
+from ._experts import MixtureOfExperts
 from ._matrices import Matrix
 from ._mixer import MambaMixer
 from ._mlp import MLP
@@ -27,8 +28,13 @@ from ._rotary import Rotary, position_limit
 from ._step import Caches, Step
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
-# By their symbols in a hybrid's pattern.
-BRANCHES: Mapping[str, type[Branch]] = {"M": MambaMixer, "*": SelfAttention, "-": MLP}
+# By their symbols in a model's layout.
+BRANCHES: Mapping[str, type[Branch]] = {
+    "M": MambaMixer,
+    "*": SelfAttention,
+    "-": MLP,
+    "E": MixtureOfExperts,
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class ModelSpec:
         check_int("max_sequence_length", self.max_sequence_length, 1)
         kinds = "learned_absolute", "rope", "none"
         check_choice("position_embedding_type", self.position_embedding_type, kinds)
+        if self.hybrid_pattern and self.config.num_moe_experts:
+            raise ValueError("a hybrid model cannot have num_moe_experts")
         if (size := self.config.tensor_model_parallel_size) > 1 and not self._can_split(size):
             sizes = ", ".join(str(each) for each in range(1, 65) if self._can_split(each))
             raise ValueError(
@@ -60,7 +68,11 @@ class ModelSpec:
     @property
     def layout(self) -> Sequence[str]:
         """The symbols of each layer's branches."""
-        return self.hybrid_pattern or ["*-"] * self.config.num_layers
+        config = self.config
+        return self.hybrid_pattern or [
+            "*E" if config.num_moe_experts and index not in config.dense_layers else "*-"
+            for index in range(config.num_layers)
+        ]
 
     @property
     def position_limit(self) -> float:
@@ -183,10 +195,10 @@ class Model(Part):
 def prepared(array: NDArray[Any], device: Device, dtype: str, output_axis: int | None) -> Any:
     if output_axis is None:
         return device.upload(array, dtype)
-    return Matrix(array.T if output_axis else array, device, dtype)
+    return Matrix(array.T if output_axis == 1 else array, device, dtype)
 
 
 def _read(held: Any, device: Device, output_axis: int | None) -> NDArray[Any]:
     if output_axis is None:
         return device.download(held)
-    return held.read().T if output_axis else held.read()
+    return held.read().T if output_axis == 1 else held.read()

@@ -27,17 +27,20 @@ def narrowest_dtype(values: NDArray[Any]) -> np.dtype[Any]:
 
 
 def to_panels(by_output: NDArray[Any]) -> NDArray[Any]:
-    (outputs, inputs), dtype = by_output.shape, narrowest_dtype(by_output)
-    panels = mapped([math.ceil(outputs / WIDTH), inputs, WIDTH], dtype, huge_pages=True)
+    """From [..., outputs, inputs]."""
+    (*stack, outputs, inputs), dtype = by_output.shape, narrowest_dtype(by_output)
+    panels = mapped([*stack, math.ceil(outputs / WIDTH), inputs, WIDTH], dtype, huge_pages=True)
     # NumPy moves integers faster than it does ml_dtypes' floats.
     bits = f"u{dtype.itemsize}"
-    source, target = by_output.astype(dtype, copy=False).view(bits), panels.view(bits)
     whole, rest = divmod(outputs, WIDTH)
-    target[:whole] = source[: whole * WIDTH].reshape(whole, WIDTH, inputs).transpose(0, 2, 1)
-    target[whole:, :, :rest] = source[whole * WIDTH :].T
+    for at in np.ndindex(*stack):
+        source, target = by_output[at].astype(dtype, copy=False).view(bits), panels[at].view(bits)
+        target[:whole] = source[: whole * WIDTH].reshape(whole, WIDTH, inputs).transpose(0, 2, 1)
+        target[whole:, :, :rest] = source[whole * WIDTH :].T
     return panels
 
 
 def from_panels(panels: NDArray[Any], outputs: int) -> NDArray[Any]:
-    rows = panels.view(f"u{panels.itemsize}").transpose(0, 2, 1).reshape(-1, panels.shape[1])
-    return rows[:outputs].view(panels.dtype)
+    *stack, _, inputs, _ = panels.shape
+    rows = panels.view(f"u{panels.itemsize}").swapaxes(-1, -2).reshape(*stack, -1, inputs)
+    return rows[..., :outputs, :].view(panels.dtype)

@@ -27,7 +27,8 @@ class Weight:
 
     Attributes:
         spans: The runs along `axis` that this rank holds. None is all of it.
-        output_axis: For a matrix, the axis that runs over its product's outputs.
+        output_axis: For a matrix, the axis that runs over its product's outputs. In a stack of
+            matrices it is -2.
     """
 
     shape: tuple[int, ...]

@@ -16,6 +16,7 @@ from .embedding_training import (
 )
 from .mamba import causal_conv1d, gated_rms_norm, selective_scan
 from .matrices import linear
+from .moe import moe_experts, moe_route
 from .padding import (
     get_padding_offset,
     rebuild_padding,
@@ -64,6 +65,8 @@ __all__ = [
     "get_token_penalty_multi_scores",
     "linear",
     "min_p_sampling",
+    "moe_experts",
+    "moe_route",
     "ngram_match",
     "rebuild_padding",
     "rejection_top_p_sampling",

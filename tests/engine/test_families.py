@@ -1,4 +1,4 @@
-"""Every family of dense models against transformers. A new family needs a row in `ROWS`."""
+"""Every family of transformers against transformers. A new family needs a row in `ROWS`."""
 
 import numpy as np
 import paddle
@@ -14,6 +14,7 @@ ORIGINAL = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 3.0, ORIGINAL: 40, "rope_theta": 300.0}
 LONG_ROPE = {"short_factor": [1.0, 1.3, 2.1], "long_factor": [2.0, 3.0, 9.0]}
 WINDOW = {"sliding_window": 11}
+NARROW = {"moe_intermediate_size": 19}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2, **WINDOW}
 GEMMA = {"query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0, **WINDOW}
 GEMMA_ROPES = {
@@ -39,6 +40,18 @@ ROWS = {
         ORIGINAL: 90,
     },
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, **WINDOW},
+    "ernie4_5_moe": {"moe_num_experts": 7, "moe_k": 3, "moe_layer_end_index": 2, **NARROW},
+    "ernie4_5_moe sparse": {"moe_num_experts": 6, "moe_num_shared_experts": 0, **NARROW},
+    "qwen3_moe": {"num_experts": 9, "num_experts_per_tok": 2, "mlp_only_layers": [2], **NARROW},
+    "qwen3_moe normed": {
+        "num_experts": 9,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 2,
+        "use_sliding_window": True,
+        **WINDOW,
+        **NARROW,
+    },
+    "mixtral": {"num_local_experts": 5, **WINDOW},
     "granite": {
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.3,
@@ -69,10 +82,11 @@ OLDER = {
         ["rope_parameters"],
         {"rope_scaling": {"type": "su", **LONG_ROPE}, "partial_rotary_factor": 0.9},
     ),
+    "qwen3_moe": (["num_local_experts"], {"num_experts": 9}),
     "smollm3": (["layer_types", "no_rope_layers"], {}),
 }
-# Between them they have every option of a dense layer.
-VARIED = ["ernie4_5", "gemma2", "gemma3_text", "phi3 longrope", "granite"]
+# Between them they have every option of a layer.
+VARIED = ["ernie4_5_moe", "gemma2", "gemma3_text", "phi3 longrope", "granite"]
 PROMPT = np.random.default_rng(0).integers(1, 260, 70).tolist()
 PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
@@ -201,7 +215,8 @@ def test_the_text_model_beside_a_vision_tower(oracle, tmp_path):
 @pytest.mark.parametrize(
     ("row", "changes", "message"),
     [
-        ("qwen3", {"model_type": "qwen3_moe"}, "model_type must be .*ernie4_5.*got 'qwen3_moe'"),
+        ("qwen3", {"model_type": "bert"}, "model_type must be .*ernie4_5.*got 'bert'"),
+        ("ernie4_5_moe", {"use_bias": True}, "use_bias = True is not supported"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "layer_types .*chunked_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must be a list with"),
         ("qwen3", {"use_sliding_window": False}, "layer_types .*got 'sliding_attention'"),

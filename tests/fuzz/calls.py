@@ -350,6 +350,29 @@ class Calls:
         rows = weight if transposed else weight.T
         return dict(x=x, weight=panels_of(rows), out_features=len(rows))
 
+    def moe_route(self):
+        count = self._width()
+        return dict(
+            scores=self._floats(self._batch, count),
+            top_k=min(self._pick(1, 2, 8, 40), count),
+            bias=self._bias(count),
+            sigmoid=self._pick(False, True),
+            renormalize=self._pick(False, True),
+        )
+
+    def moe_experts(self):
+        count, size, width, top_k = self._pick(1, 4), self._width(), self._pick(1, 8, 17), 3
+        x = self._floats(self._batch, size, dtype=self._pick(None, np.float32))
+        return dict(
+            x=x,
+            experts=self._ints(-1, count, self._batch, top_k, dtype=self._pick(np.int32, np.int64)),
+            weights=self._floats(self._batch, top_k, dtype=np.float32),
+            gate_up=(self._floats(count, 2 * width, size) / size).astype(self._dtype),
+            down=self._floats(count, size, width),
+            activation=self._pick(*ACTIVATIONS),
+            addend=self._pick(None, self._floats(*x.shape, dtype=x.dtype)),
+        )
+
     def panel_rows(self):
         rows = self._width()
         return dict(

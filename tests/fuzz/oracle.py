@@ -32,6 +32,8 @@ APPROXIMATE = {
     "linear": 0,
     "rescale": 1e-5,
     "norm_heads": 1e-5,
+    "moe_route": 1e-6,
+    "moe_experts": 1e-5,
     "panel_linear": 0,
     "decay_rates": 0,
     "embedding_norms": 0,

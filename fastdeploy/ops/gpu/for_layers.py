@@ -19,8 +19,12 @@ def embedding_checked_ids(ids: Tensor, rows: int) -> Tensor:
 
 def activate(x: Tensor, bias: Tensor | None, activation: str, *, gated: bool = False) -> Tensor:
     """f(y) for y = x + bias, [T, D]. If `gated`, y is [T, 2 * D], and gives f(left) * right."""
-    check_choice("activate: activation", activation, ACTIVATIONS)
-    return call("activate", x, bias, ACTIVATIONS.index(activation), gated)[0]
+    return call("activate", x, bias, activation_number("activate", activation), gated)[0]
+
+
+def activation_number(op: str, activation: str) -> int:
+    check_choice(f"{op}: activation", activation, ACTIVATIONS)
+    return ACTIVATIONS.index(activation)
 
 
 def add_norm(

@@ -1,0 +1,65 @@
+#include "ops/moe/experts.h"
+
+#include "core/call.h"
+
+namespace fd {
+namespace {
+
+constexpr int64_t kMostExperts = 1 << 16, kMostPairs = 1 << 24;
+
+ExpertWeights read_weights(Call& call, const Arg& arg, int64_t experts, int64_t outputs,
+                           int64_t inputs) {
+  if (arg.rank != 4) return {.plain = arg.any_array(kFloats, experts, outputs, inputs)};
+  const auto panels =
+      arg.any_array(kFloats, experts, ceil_div(outputs, kPanelWidth), inputs, kPanelWidth);
+  if (!arg.is_contiguous() || !call.on_cpu())
+    arg.reject("can be panels only if it is contiguous and on the CPU");
+  return {.panels = panels};
+}
+
+void check_experts(Call& call, const Arg& arg, int64_t count) {
+  const AnyMatrix ids = call.on_host(arg).any_matrix(kIntegers);
+  for (int64_t token = 0; token < ids.rows; ++token) {
+    for (int64_t i = 0; i < ids.cols; ++i) {
+      if (const int64_t id = ids[token].integer(i); id < -1 || id >= count)
+        arg.reject("must be from -1 to ", count - 1, ", got ", id, " in row ", token);
+    }
+  }
+}
+
+OutputSpecs infer(Args args) { return {{args[0].dtype, {args[0].size(0), args[0].size(1)}}}; }
+
+void run(Call& call) {
+  const auto& [x, experts, weights, gate_up, down, activation, addend] = call.args.first_of<7>();
+  if (down.rank != 4) down.expect(kFloats, {kAnySize, kAnySize, kAnySize});
+  gate_up.expect(kFloats);
+  ExpertsParams params{.x = x.any_matrix({DType::kFloat32, gate_up.dtype}, kAnySize, at_least(1)),
+                       .num_experts = down.size(0),
+                       .width = down.size(2)};
+  const int64_t tokens = params.x.rows, size = params.x.cols, count = params.num_experts;
+  if (count < 1 || count > kMostExperts || params.width < 1)
+    down.reject("must have 1 to ", kMostExperts, " experts, with a width of 1 or more");
+  params.down = read_weights(call, down, count, size, params.width);
+  params.gate_up = read_weights(call, gate_up, count, 2 * params.width, size);
+  params.experts =
+      experts.any_matrix(kIntegers, tokens, {1, kMostPairs / greater<int64_t>(tokens, 1)});
+  params.weights = weights.any_matrix(kFloats, tokens, params.top_k());
+  params.addend = addend.any_matrix(x.dtype, tokens, size);
+  params.activation =
+      static_cast<Activation>(activation.integer_in({0, static_cast<int>(Activation::kCount) - 1}));
+  if (call.checks_contents()) check_experts(call, experts, count);
+  params.bad_expert = call.alarm(experts);
+  params.out = call.output().any_matrix(kFloats);
+  if (tokens > 0) call.launch(params);
+}
+
+const RegisterOp op({.name = "moe_experts",
+                     .parameters = {tensor("x"), tensor("experts"), tensor("weights"),
+                                    tensor("gate_up"), tensor("down"), integer("activation"),
+                                    tensor("addend").optional()},
+                     .outputs = {"out"},
+                     .infer = infer,
+                     .run = run});
+
+}  // namespace
+}  // namespace fd
