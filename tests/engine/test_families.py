@@ -148,14 +148,14 @@ def test_older_spellings(row, saved):
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_a_paddle_model_is_saved_as_its_family(row, saved, tmp_path):
+def test_a_paddle_model_is_saved_as_its_family(row, saved, oracle, tmp_path):
     import transformers
 
     folder, theirs = saved
     LLM(load_pretrained(folder)).save_pretrained(tmp_path / "copy")
     assert_matches(result := generate(tmp_path / "copy"), theirs)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    copy = load(tmp_path / "copy", attn_implementation="eager").requires_grad_(False)
+    copy = load(tmp_path / "copy", **oracle.PLAIN).requires_grad_(False)
     assert_matches(result, copy)
 
 

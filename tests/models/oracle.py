@@ -44,6 +44,8 @@ _CONFIGS = {
     },
 }
 KINDS = list(_CONFIGS)
+# The other kinds drop a soft cap, and refuse odd sizes.
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
 _LIKE_LLAMA = _CONFIGS["llama"] | {"num_hidden_layers": 4, "hidden_size": 42, "head_dim": 12}
 
 transformers.logging.disable_progress_bar()
@@ -58,8 +60,7 @@ def random_model(kind, **options):
 
 
 def scrambled(config):
-    # The other kinds of attention drop a soft cap.
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config, **PLAIN)
     model.eval().requires_grad_(False)
     # Fresh models have zero biases, unit norms and tiny weights, which would hide faults.
     for value in model.parameters():

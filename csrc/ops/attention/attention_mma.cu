@@ -96,7 +96,7 @@ class WarpAttender {
 
  private:
   // Squares of 16 columns that stay in registers. The rest of a wide head is read for each tile.
-  static constexpr int kHeldQueries = (kHeadSize > 128 ? 64 : kHeadSize) / 16;
+  static constexpr int kHeldQueries = (kHeadSize > 96 ? 64 : kHeadSize) / 16;
 
   __device__ __forceinline__ Fragment load_queries(int square) const {
     return queries_[first_row() / kTileKeys].template square<false>(first_row() % kTileKeys,

@@ -7,7 +7,7 @@
 namespace fd {
 namespace {
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarpSize, kOutputsPerWarp = 2;
+constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
 
 struct alignas(16) Member {
   int pair, token, expert;
@@ -48,34 +48,26 @@ struct Product {
 };
 
 template <class X, class Weight, bool kWhole>
-__global__ void __launch_bounds__(kThreads) moe_linear_kernel(FD_PARAMS Product params) {
+__global__ void __launch_bounds__(kThreads, kWhole ? 6 : 3)
+    moe_linear_kernel(FD_PARAMS Product params) {
   // Neighbouring blocks take the same outputs, and so find their weights in the cache.
   const unsigned places = params.out.rows;
   const Member* const tile = params.members + blockIdx.x % places;
   const Member head = load(tile);
-  if (head.tile_rows == 0) return;
-  const Member own = load(tile + lesser(lane_idx(), head.tile_rows - 1));
-  int pairs[kWarpProductRows], rows[kWarpProductRows];
-#pragma unroll
-  for (int i = 0; i < kWarpProductRows; ++i) {
-    pairs[i] = from_lane(i, own.pair);
-    rows[i] = from_lane(i, params.is_by_token ? own.token : own.pair);
-  }
-  const int64_t first = (int64_t{blockIdx.x / places} * kWarps + warp_idx()) * kOutputsPerWarp;
-  const int64_t end = lesser(first + kOutputsPerWarp, params.out.cols);
-#pragma unroll 1
-  for (int64_t output = first; output < end; ++output) {
-    multiply_rows<kWhole>(
-        params.weights[head.expert].template as<Weight>()[output], head.tile_rows,
-        [&](int i) { return params.x.as<X>()[rows[i]]; },
-        [&](int i, float sum) { params.out[pairs[i]].set(output, sum); });
-  }
+  const int64_t output = int64_t{blockIdx.x / places} * kWarps + warp_idx();
+  if (head.tile_rows == 0 || output >= params.out.cols) return;
+  multiply_rows<kWhole>(
+      params.weights[head.expert].template as<Weight>()[output], head.tile_rows,
+      [&](int i) {
+        return params.x.as<X>()[load(params.is_by_token ? &tile[i].token : &tile[i].pair)];
+      },
+      [&](int i, float sum) { params.out[load(&tile[i].pair)].set(output, sum); });
 }
 
 template <class X, class Weight>
 void launch_product(const Product& product, Gpu& gpu) {
   const bool is_whole = has_whole_quads(product.x) && has_whole_quads(product.weights);
-  const int64_t blocks = product.out.rows * ceil_div(product.out.cols, kWarps * kOutputsPerWarp);
+  const int64_t blocks = product.out.rows * ceil_div(product.out.cols, kWarps);
   launch(is_whole ? moe_linear_kernel<X, Weight, true> : moe_linear_kernel<X, Weight, false>,
          {blocks, kThreads}, gpu, product);
 }
