@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.generation import OURS, Case, time_case
-from benchmarks.harness import table_of_rows
+from benchmarks.generation import Case, time_case
+from benchmarks.harness import OURS, table_of_rows
 from benchmarks.steps import our_steps, transformers_steps
 from fastdeploy import LLM
 from fastdeploy._binding import dlpack

@@ -67,7 +67,9 @@ def write_config(spec: ModelSpec, model_type: str) -> dict[str, Any]:
         "softmax_scale": given(fields, "softmax_scale", attention_head_dim(ours) ** -0.5),
         "ffn_hidden_size": mlp_width(ours),
         "moe_ffn_hidden_size": expert_width(ours),
-        "mamba_num_heads": mamba_heads(ours) if "M" in spec.layout else ours.mamba_num_groups,
+        "mamba_num_heads": mamba_heads(ours)
+        if "M" in "".join(spec.layout)
+        else ours.mamba_num_groups,
         "add_attention_bias": given(fields, "add_attention_bias", ours.add_bias_linear),
     }
     config = {"model_type": model_type, "architectures": [family.architecture]}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ._experts import ErnieExperts, QwenExperts
+from ._experts import ErnieExperts, GraniteLayers, QwenExperts
 from ._options import (
     Choice,
     Echo,
@@ -65,6 +65,12 @@ def _qkv(attention: str) -> tuple[str, ...]:
     return tuple(f"{attention}.{part}_proj" for part in "qkv")
 
 
+def _mixer(name: str, norm: str) -> dict[str, str]:
+    ours, theirs = "decoder.layers.{}.mixer", f"layers.{{}}.{name}"
+    parts = "", ".in_proj", ".conv1d", ".norm", ".out_proj"
+    return {f"{ours}.input_norm": f"layers.{{}}.{norm}"} | {ours + p: theirs + p for p in parts}
+
+
 _GPT2 = Family(
     "GPT2LMHeadModel",
     "transformer.",
@@ -106,7 +112,7 @@ _GPT2 = Family(
     tokenizer_class="GPT2Tokenizer",
 )
 
-_ATTENTION, _MLP = "decoder.layers.{}.self_attention", "decoder.layers.{}.mlp"
+_ATTENTION, _MLP, _MOE = (f"decoder.layers.{{}}.{key}" for key in ("self_attention", "mlp", "moe"))
 _LLAMA_MODULES: Mapping[str, str | tuple[str, ...]] = {
     "embedding.word_embeddings": "embed_tokens",
     f"{_ATTENTION}.input_norm": "layers.{}.input_layernorm",
@@ -120,7 +126,8 @@ _LLAMA_MODULES: Mapping[str, str | tuple[str, ...]] = {
     "decoder.final_norm": "norm",
 }
 _ATTENTION_BIAS = Option("add_attention_bias", "attention_bias", False)
-_BIASES = _ATTENTION_BIAS, Option("add_bias_linear", "mlp_bias", False)
+_MLP_BIAS = Option("add_bias_linear", "mlp_bias", False)
+_TIME_STEP_LIMIT = Option("mamba_dt_limit", "time_step_limit", (0.0, math.inf), tuple)
 _NO_WINDOW = {"sliding_window": (None,)}
 
 
@@ -160,7 +167,8 @@ def _like_llama(
 
 _LLAMA = _like_llama(
     "LlamaForCausalLM",
-    *_BIASES,
+    _ATTENTION_BIAS,
+    _MLP_BIAS,
     Rotation(length=2048),
     supported={"rope_interleaved": (False,), **_NO_WINDOW},
 )
@@ -270,28 +278,57 @@ _PHI3 = _like_llama(
 
 _SMOLLM3 = _like_llama(
     "SmolLM3ForCausalLM",
-    *_BIASES,
+    _ATTENTION_BIAS,
+    _MLP_BIAS,
     Rotation(length=32768, base=2e6),
     LayersWithoutRotation(),
     Windows(None, lambda c, i: c.get("use_sliding_window") and i in LayersWithoutRotation.of(c)),
     vocab=128256, is_tied=True, layers=36, width=2048, heads=16, kv_heads=4,
 )  # fmt: skip
 
-_GRANITE = _like_llama(
-    "GraniteForCausalLM",
-    *_BIASES,
+_GRANITE_OPTIONS = (
+    _ATTENTION_BIAS,
     Rotation(length=2048),
     Option("embedding_multiplier", "embedding_multiplier", 1.0),
     Option("residual_multiplier", "residual_multiplier", 1.0),
     Option("softmax_scale", "attention_multiplier", 1.0),
     Power("logits_multiplier", "logits_scaling", 1.0, -1),
-    supported=_NO_WINDOW,
+)
+_GRANITE = _like_llama(
+    "GraniteForCausalLM", *_GRANITE_OPTIONS, _MLP_BIAS, supported=_NO_WINDOW, imposes_tokenizer=True
+)
+
+_GRANITE_HYBRID = _like_llama(
+    "GraniteMoeHybridForCausalLM",
+    *_GRANITE_OPTIONS,
+    Size("ffn_hidden_size", "shared_intermediate_size", 1024),
+    Option("moe_router_topk", "num_experts_per_tok", 2),
+    Option("mamba_num_groups", "mamba_n_groups", 1),
+    Option("mamba_state_dim", "mamba_d_state", 256),
+    Option("mamba_conv_width", "mamba_d_conv", 4),
+    Option("mamba_conv_bias", "mamba_conv_bias", True),
+    Option("mamba_proj_bias", "mamba_proj_bias", False),
+    _TIME_STEP_LIMIT,
+    GraniteLayers(),
+    modules={
+        **_mixer("mamba", norm="input_layernorm"),
+        f"{_MLP}.up_proj": "layers.{}.shared_mlp.input_linear",
+        f"{_MLP}.down_proj": "layers.{}.shared_mlp.output_linear",
+        f"{_MOE}.input_norm": "layers.{}.post_attention_layernorm",
+        f"{_MOE}.router": "layers.{}.block_sparse_moe.router.layer",
+        f"{_MOE}.gate_up": "layers.{}.block_sparse_moe.input_linear",
+        f"{_MOE}.down": "layers.{}.block_sparse_moe.output_linear",
+        f"{_MOE}.shared_up": "layers.{}.shared_mlp.input_linear",
+        f"{_MOE}.shared_down": "layers.{}.shared_mlp.output_linear",
+    },
+    supported={"hidden_act": ("silu", "swish"), **_NO_WINDOW},
+    aliases={"layer_types": "layers_block_type"},
     imposes_tokenizer=True,
 )
 
 
 def _experts(block: str, gate: str, up: str, down: str) -> dict[str, str | tuple[str, ...]]:
-    ours, theirs = "decoder.layers.{}.moe", f"layers.{{}}.{block}"
+    ours, theirs = _MOE, f"layers.{{}}.{block}"
     each, shared = f"{theirs}.experts.{{expert}}", f"{theirs}.shared_experts"
     return {
         ours: f"{theirs}.moe_statics",
@@ -351,12 +388,7 @@ _MIXTRAL = _like_llama(
 # Mamba2 and NemotronH call every branch a mixer.
 _HYBRID_MODULES: dict[str, str | tuple[str, ...]] = {
     "embedding.word_embeddings": "embeddings",
-    "decoder.layers.{}.mixer": "layers.{}.mixer",
-    "decoder.layers.{}.mixer.input_norm": "layers.{}.norm",
-    "decoder.layers.{}.mixer.in_proj": "layers.{}.mixer.in_proj",
-    "decoder.layers.{}.mixer.conv1d": "layers.{}.mixer.conv1d",
-    "decoder.layers.{}.mixer.norm": "layers.{}.mixer.norm",
-    "decoder.layers.{}.mixer.out_proj": "layers.{}.mixer.out_proj",
+    **_mixer("mixer", norm="norm"),
     "decoder.layers.{}.self_attention.input_norm": "layers.{}.norm",
     "decoder.layers.{}.self_attention.qkv_proj": _qkv("layers.{}.mixer"),
     "decoder.layers.{}.self_attention.out_proj": "layers.{}.mixer.o_proj",
@@ -372,7 +404,7 @@ _MIXER_OPTIONS = [
     Option("mamba_conv_width", "conv_kernel", 4),
     Option("mamba_conv_bias", "use_conv_bias", True),
     Option("mamba_proj_bias", "use_bias", False),
-    Option("mamba_dt_limit", "time_step_limit", (0.0, math.inf), tuple),
+    _TIME_STEP_LIMIT,
 ]
 
 _NEMOTRON_H = Family(
@@ -450,6 +482,7 @@ FAMILIES = {
     "ernie4_5_moe": _ERNIE_MOE,
     "qwen3_moe": _QWEN3_MOE,
     "mixtral": _MIXTRAL,
+    "granitemoehybrid": _GRANITE_HYBRID,
     "nemotron_h": _NEMOTRON_H,
     "mamba2": _MAMBA2,
 }

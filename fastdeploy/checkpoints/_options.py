@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -27,6 +27,13 @@ def given(config: Config, name: str, default: Any = None) -> Any:
 def count_layers(config: Config) -> int:
     check_int("num_hidden_layers", count := config["num_hidden_layers"], 1, 4096)
     return int(count)
+
+
+def for_each_layer(config: Config, name: str, default: Sequence[Any]) -> Sequence[Any]:
+    values: Sequence[Any] = given(config, name, default)
+    if not isinstance(values, list) or len(values) < len(default):
+        raise ValueError(f"{name} must be a list with an entry for each of {len(default)} layers")
+    return values[: len(default)]
 
 
 def require(config: Config, name: str, *supported: Any) -> None:

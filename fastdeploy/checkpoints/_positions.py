@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._checks import check_choice, check_int, check_real
 from ..network import SCALING_KEYS
-from ._options import Config, Fields, count_layers, given, require
+from ._options import Config, Fields, count_layers, for_each_layer, given, require
 
 _ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -122,7 +122,7 @@ class Windows:
             count_layers(config),
         )
         usual = [_SLIDING if size and self.has_window(config, i) else _FULL for i in range(count)]
-        kinds = _for_each_layer(config, "layer_types", usual) if self.reads_types else usual
+        kinds = for_each_layer(config, "layer_types", usual) if self.reads_types else usual
         for kind in kinds:
             check_choice("layer_types", kind, (_FULL,) if size is None else (_FULL, _SLIDING))
         if _SLIDING not in kinds:
@@ -158,16 +158,9 @@ class LayersWithoutRotation:
     def of(config: Config) -> tuple[int, ...]:
         rotates = all_but_each("no_rope_layer_interval", 4)
         usual = [rotates(config, index) for index in range(count_layers(config))]
-        flags = _for_each_layer(config, "no_rope_layers", usual)
+        flags = for_each_layer(config, "no_rope_layers", usual)
         return tuple(index for index, flag in enumerate(flags) if not flag)
 
     def write(self, fields: Fields) -> Config:
         without = fields["layers_without_rope"]
         return {"no_rope_layers": [int(i not in without) for i in range(fields["num_layers"])]}
-
-
-def _for_each_layer(config: Config, name: str, default: Sequence[Any]) -> Sequence[Any]:
-    values: Sequence[Any] = given(config, name, default)
-    if not isinstance(values, list) or len(values) < len(default):
-        raise ValueError(f"{name} must be a list with an entry for each of {len(default)} layers")
-    return values[: len(default)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from ..network import BRANCHES, MLP, Model, ModelSpec, SelfAttention, narrowest_dtype
+from ..network import BRANCHES, MLP, MambaMixer, Model, ModelSpec, SelfAttention, narrowest_dtype
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
 from ._configs import read_config, write_config
 from ._families import FAMILIES
@@ -97,6 +97,10 @@ def _config_of(model: Model, original: Checkpoint | None) -> tuple[dict[str, Any
 
 def _present_spec(model: Model) -> ModelSpec:
     """Layers may have been dropped or moved since the model was built."""
+
+    def layers_with(kind: type) -> tuple[int, ...]:
+        return tuple(number - 1 for number, part in model.branches() if isinstance(part, kind))
+
     symbols = {kind: symbol for symbol, kind in BRANCHES.items()}
     pattern = model.spec.hybrid_pattern and "".join(symbols[type(b)] for _, b in model.branches())
     attention = [(n - 1, part) for n, part in model.branches() if isinstance(part, SelfAttention)]
@@ -104,7 +108,8 @@ def _present_spec(model: Model) -> ModelSpec:
         model.config,
         num_layers=len(model.decoder.layers),
         full_attention_layers=tuple(index for index, part in attention if not part.window),
-        dense_layers=tuple(n - 1 for n, part in model.branches() if isinstance(part, MLP)),
+        dense_layers=layers_with(MLP),
+        mamba_layers=() if pattern else layers_with(MambaMixer),
         layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
     )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)

@@ -79,6 +79,27 @@ class StackedSource:
         return {name: tensor for part in parts for name, tensor in part.items()}
 
 
+@dataclass(frozen=True)
+class WholeStackSource:
+    """Of a weight whose first axis runs over experts, and which is stored in just that form."""
+
+    weight: Weight
+    name: str
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {self.name: list(self.weight.shape)}
+
+    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
+        before = map(range, self.weight.shape[: self.weight.axis])
+        runs = [*([whole] for whole in before), _merged(self.weight.spans)]
+        blocks = [files.read(full_names[self.name], *run) for run in itertools.product(*runs)]
+        return _join(blocks, self.weight.axis)
+
+    def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        return {self.name: np.ascontiguousarray(array)}
+
+
 def _merged(spans: Any) -> list[range]:
     is_one_run = all(a.stop == b.start for a, b in itertools.pairwise(spans))
     return [range(spans[0].start, spans[-1].stop)] if is_one_run else list(spans)
@@ -91,7 +112,9 @@ def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
     return np.concatenate([part.astype(np.float32) for part in parts] if is_mixed else parts, axis)
 
 
-def sources_of(model: Model, family: Family) -> dict[str, Source | StackedSource]:
+def sources_of(
+    model: Model, family: Family
+) -> dict[str, Source | StackedSource | WholeStackSource]:
     """By our names. The stored names lack the family's prefix."""
     key_rows = kv_heads(model.config) * attention_head_dim(model.config)
     return {
@@ -102,10 +125,16 @@ def sources_of(model: Model, family: Family) -> dict[str, Source | StackedSource
     }
 
 
-def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource:
+def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource | WholeStackSource:
     one = replace(weight, shape=weight.shape[1:], axis=weight.axis - 1, output_axis=0)
     experts = [_source_of(name, one, family, expert=index) for index in range(weight.shape[0])]
-    return StackedSource(weight, experts)
+    if "{expert}" in str(_their_module(name, family)):
+        return StackedSource(weight, experts)
+    return WholeStackSource(weight, *experts[0].shapes)
+
+
+def _their_module(name: str, family: Family) -> str | tuple[str, ...]:
+    return family.modules[re.sub(r"\.\d+\.", ".{}.", name.rpartition(".")[0])]
 
 
 def _source_of(
@@ -114,7 +143,7 @@ def _source_of(
     (module, _, leaf), shape = name.rpartition("."), list(weight.shape)
     if module == "output_layer":
         return Source(weight, {HEAD: shape}, False)
-    theirs = family.modules[re.sub(r"\.\d+\.", ".{}.", module)]
+    theirs = _their_module(name, family)
     layer = re.findall(r"\.(\d+)\.", module)
     modules = [theirs] if isinstance(theirs, str) else theirs
     names = [f"{each.format(*layer, expert=expert)}.{leaf}" for each in modules]

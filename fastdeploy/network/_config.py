@@ -50,6 +50,7 @@ class TransformerConfig:
         add_qkv_bias: A bias in attention's first projection, whatever those two say.
         embedding_multiplier, residual_multiplier, logits_multiplier: They scale the word
             embeddings, each branch's output and the logits.
+        mamba_layers: In a GPT, the layers, counted from 0, that have a mixer for their attention.
         mamba_num_heads: Default: `2 * hidden_size / mamba_head_dim`.
         mamba_num_groups: Groups of heads that share B, C and a norm.
         mamba_dt_limit: The range to which the time step is clamped.
@@ -102,6 +103,7 @@ class TransformerConfig:
     logits_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
 
+    mamba_layers: tuple[int, ...] = ()
     mamba_num_heads: int | None = None
     mamba_head_dim: int = 64
     mamba_num_groups: int = 8
@@ -133,7 +135,7 @@ class TransformerConfig:
         for name in _FACTORS:
             if getattr(self, name) is not None:
                 check_real(name, getattr(self, name), 1e-9, 1e9)
-        for name in "full_attention_layers", "layers_without_rope", "dense_layers":
+        for name in "full_attention_layers", "layers_without_rope", "dense_layers", "mamba_layers":
             for index in getattr(self, name):
                 check_int(f"a layer in {name}", index, 0)
         if self.num_moe_experts is not None:

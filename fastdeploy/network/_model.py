@@ -57,8 +57,8 @@ class ModelSpec:
         check_int("max_sequence_length", self.max_sequence_length, 1)
         kinds = "learned_absolute", "rope", "none"
         check_choice("position_embedding_type", self.position_embedding_type, kinds)
-        if self.hybrid_pattern and self.config.num_moe_experts:
-            raise ValueError("a hybrid model cannot have num_moe_experts")
+        if self.hybrid_pattern and (self.config.num_moe_experts or self.config.mamba_layers):
+            raise ValueError("num_moe_experts and mamba_layers are for a GPTModel")
         if (size := self.config.tensor_model_parallel_size) > 1 and not self._can_split(size):
             sizes = ", ".join(str(each) for each in range(1, 65) if self._can_split(each))
             raise ValueError(
@@ -70,7 +70,8 @@ class ModelSpec:
         """The symbols of each layer's branches."""
         config = self.config
         return self.hybrid_pattern or [
-            "*E" if config.num_moe_experts and index not in config.dense_layers else "*-"
+            ("M" if index in config.mamba_layers else "*")
+            + ("E" if config.num_moe_experts and index not in config.dense_layers else "-")
             for index in range(config.num_layers)
         ]
 

@@ -21,6 +21,15 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
 }
+GRANITE_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "shared_intermediate_size": 23,
+    "attention_multiplier": 0.2,
+    "mamba_n_heads": 6,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 8,
+}
 ROWS = {
     "ernie4_5": {"use_bias": True},
     "llama": {"rope_parameters": YARN | {"beta_fast": 4.0, "truncate": False}},
@@ -52,6 +61,9 @@ ROWS = {
         **NARROW,
     },
     "mixtral": {"num_local_experts": 5, **WINDOW},
+    "granitemoehybrid": GRANITE_HYBRID | {"num_local_experts": 5, "residual_multiplier": 0.6},
+    "granitemoehybrid dense": GRANITE_HYBRID
+    | {"num_local_experts": 0, "position_embedding_type": "rope"},
     "granite": {
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.3,
@@ -83,10 +95,11 @@ OLDER = {
         {"rope_scaling": {"type": "su", **LONG_ROPE}, "partial_rotary_factor": 0.9},
     ),
     "qwen3_moe": (["num_local_experts"], {"num_experts": 9}),
+    "granitemoehybrid": ([], {"layer_types": ["mamba", "attention"] * 2}),
     "smollm3": (["layer_types", "no_rope_layers"], {}),
 }
 # Between them they have every option of a layer.
-VARIED = ["ernie4_5_moe", "gemma2", "gemma3_text", "phi3 longrope", "granite"]
+VARIED = ["ernie4_5_moe", "gemma2", "gemma3_text", "phi3 longrope", "granitemoehybrid"]
 PROMPT = np.random.default_rng(0).integers(1, 260, 70).tolist()
 PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
@@ -128,11 +141,11 @@ def test_every_family_has_a_row(oracle):
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_log_probabilities(saved):
+def test_log_probabilities(row, saved):
     folder, theirs = saved
     assert_matches(result := generate(folder), theirs)
     # The same bits in a batch, after a shared prefix, and with drafts.
-    llm = LLM(folder, num_draft_tokens=2, draft_model=folder)
+    llm = LLM(folder, draft_model=None if "hybrid" in row else folder)
     llm.generate(PROMPT[:65], PARAMS)
     crowded = llm.generate([PROMPT[5:], PROMPT, PROMPT[:3]], PARAMS)[1]
     assert scores_of(crowded) == scores_of(result)
