@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks.generation import Case, time_case
 from benchmarks.harness import OURS, table_of_rows
-from benchmarks.steps import our_steps, transformers_steps
+from benchmarks.steps import Steps, our_steps, transformers_steps
 from fastdeploy import LLM
 from fastdeploy._binding import dlpack
 
@@ -42,7 +42,7 @@ def main() -> None:
         for name, each in theirs.named_parameters()
     )
     weights = torch.ones(int(used) // 2)  # as many bytes as a step's 16-bit weights
-    contenders = {
+    contenders: dict[str, Steps] = {
         OURS: functools.partial(our_steps, LLM(folder, framework="numpy")),
         "transformers float32": functools.partial(transformers_steps, theirs),
     }
