@@ -151,6 +151,7 @@ class TensorCoreAttentionTest(PagedCalls, OpTest):
             batch = {"cu_seqlens": offsets, "slots": slots[1:], "past_lens": past_lens[1:]}
             for name, cache in self.run_op(arguments | batch)[1].items():
                 self.assert_same(cache[0], arguments[name][0], name)
+            self.assertIn("bad value", self.take_report())
 
     @on_backends("emulator-hopper")
     def test_no_sync_and_no_bank_conflict(self):

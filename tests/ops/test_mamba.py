@@ -190,6 +190,7 @@ class SelectiveScanTest(SequenceOpTests, OpTest):
             offsets = self.rng.choice(i64([-(2**63), -1, 0, 1, 7, 12, 19, 20, 21, 2**63 - 1]), 5)
             batch = sequences([], [0, 1, 1, SLOTS], [0, 1, 2, 3]) | {"cu_seqlens": offsets}
             states = self.run_op(arguments | batch)[1]
+            self.assertIn("bad value", self.take_report())
             self.assert_same(states["state"][2:], arguments["state"][2:])
 
     @on_backends()
