@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from ._experts import ErnieExperts, GraniteLayers, QwenExperts
+from ._family import (
+    ATTENTION,
+    MLP,
+    MOE,
+    Family,
+    activation_named,
+    expert_modules,
+    like_llama,
+    mixer_modules,
+    qkv_modules,
+    vocabulary,
+)
 from ._options import (
     Choice,
     Echo,
@@ -21,55 +31,6 @@ from ._options import (
     given,
 )
 from ._positions import LayersWithoutRotation, Rotation, TwoRotations, Windows, all_but_each
-
-
-@dataclass(frozen=True)
-class Family:
-    """
-    Attributes:
-        architecture, prefix: transformers' class, and what it puts before its tensors' names.
-        modules: From our modules to theirs, with {} for a layer's index and {expert} for an
-            expert's. Several of theirs are joined along the outputs.
-        fixed: Fields that its configs have no option for.
-        supported: The values that we implement of each other option that changes the results.
-        aliases: A second name of an option, which wins where it is given.
-        tokenizer_class: For a checkpoint that names none, or for all if `imposes_tokenizer`.
-    """
-
-    architecture: str
-    prefix: str
-    modules: Mapping[str, str | tuple[str, ...]]
-    options: Sequence[Rule]
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    supported: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    stores_in_by_out: bool = False
-    tokenizer_class: str | None = None
-    imposes_tokenizer: bool = False
-
-
-def _activation(name: str, default: str) -> Choice:
-    tanh_forms = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
-    others = {"relu": "relu", "relu2": "squared_relu", "silu": "silu", "swish": "silu"}
-    return Choice("activation_func", name, default, {"gelu": "gelu", **tanh_forms, **others})
-
-
-def _vocabulary(size: int, is_tied: bool = False) -> list[Rule]:
-    return [
-        Size("vocab_size", "vocab_size", size),
-        Option("share_embeddings_and_output_weights", "tie_word_embeddings", is_tied),
-    ]
-
-
-def _qkv(attention: str) -> tuple[str, ...]:
-    return tuple(f"{attention}.{part}_proj" for part in "qkv")
-
-
-def _mixer(name: str, norm: str) -> dict[str, str]:
-    ours, theirs = "decoder.layers.{}.mixer", f"layers.{{}}.{name}"
-    parts = "", ".in_proj", ".conv1d", ".norm", ".out_proj"
-    return {f"{ours}.input_norm": f"layers.{{}}.{norm}"} | {ours + p: theirs + p for p in parts}
-
 
 _GPT2 = Family(
     "GPT2LMHeadModel",
@@ -86,14 +47,14 @@ _GPT2 = Family(
         "decoder.final_norm": "ln_f",
     },
     options=[
-        *_vocabulary(50257, is_tied=True),
+        *vocabulary(50257, is_tied=True),
         Size("num_layers", "n_layer", 12),
         Size("hidden_size", "n_embd", 768),
         Size("num_attention_heads", "n_head", 12),
         Option("max_sequence_length", "n_positions", 1024),
         Option("ffn_hidden_size", "n_inner"),
         Option("layernorm_epsilon", "layer_norm_epsilon", 1e-5),
-        _activation("activation_function", "gelu_new"),
+        activation_named("activation_function", "gelu_new"),
         Choice("softmax_scale", "scale_attn_weights", True, {True: None, False: 1.0}),
     ],
     fixed={"position_embedding_type": "learned_absolute"},
@@ -112,60 +73,13 @@ _GPT2 = Family(
     tokenizer_class="GPT2Tokenizer",
 )
 
-_ATTENTION, _MLP, _MOE = (f"decoder.layers.{{}}.{key}" for key in ("self_attention", "mlp", "moe"))
-_LLAMA_MODULES: Mapping[str, str | tuple[str, ...]] = {
-    "embedding.word_embeddings": "embed_tokens",
-    f"{_ATTENTION}.input_norm": "layers.{}.input_layernorm",
-    f"{_ATTENTION}.qkv_proj": _qkv("layers.{}.self_attn"),
-    f"{_ATTENTION}.q_norm": "layers.{}.self_attn.q_norm",
-    f"{_ATTENTION}.k_norm": "layers.{}.self_attn.k_norm",
-    f"{_ATTENTION}.out_proj": "layers.{}.self_attn.o_proj",
-    f"{_MLP}.input_norm": "layers.{}.post_attention_layernorm",
-    f"{_MLP}.up_proj": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-    f"{_MLP}.down_proj": "layers.{}.mlp.down_proj",
-    "decoder.final_norm": "norm",
-}
 _ATTENTION_BIAS = Option("add_attention_bias", "attention_bias", False)
 _MLP_BIAS = Option("add_bias_linear", "mlp_bias", False)
 _TIME_STEP_LIMIT = Option("mamba_dt_limit", "time_step_limit", (0.0, math.inf), tuple)
 _NO_WINDOW = {"sliding_window": (None,)}
 
 
-def _like_llama(
-    architecture: str,
-    *options: Rule,
-    vocab: int = 32000,
-    is_tied: bool = False,
-    layers: int = 32,
-    width: int = 4096,
-    mlp: int = 11008,
-    heads: int = 32,
-    kv_heads: int | None = None,
-    head_dim: int | None = None,
-    eps: float = 1e-6,
-    activation: tuple[str, str] = ("hidden_act", "silu"),
-    modules: Mapping[str, str | tuple[str, ...]] | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    **others: Any,
-) -> Family:
-    """The sizes are transformers' defaults. `modules` and `fixed` add to Llama's."""
-    common = [
-        *_vocabulary(vocab, is_tied),
-        Size("num_layers", "num_hidden_layers", layers),
-        Size("hidden_size", "hidden_size", width),
-        Size("num_attention_heads", "num_attention_heads", heads),
-        Size("ffn_hidden_size", "intermediate_size", mlp),
-        Nullable("num_query_groups", "num_key_value_heads", kv_heads),
-        Nullable("kv_channels", "head_dim", head_dim),
-        Option("layernorm_epsilon", "rms_norm_eps", eps),
-        _activation(*activation),
-    ]
-    always = {"gated_linear_unit": True, "normalization": "RMSNorm", "add_bias_linear": False}
-    all_modules, all_fixed = {**_LLAMA_MODULES, **(modules or {})}, {**always, **(fixed or {})}
-    return Family(architecture, "model.", all_modules, [*common, *options], all_fixed, **others)
-
-
-_LLAMA = _like_llama(
+_LLAMA = like_llama(
     "LlamaForCausalLM",
     _ATTENTION_BIAS,
     _MLP_BIAS,
@@ -173,7 +87,7 @@ _LLAMA = _like_llama(
     supported={"rope_interleaved": (False,), **_NO_WINDOW},
 )
 
-_ERNIE = _like_llama(
+_ERNIE = like_llama(
     "Ernie4_5ForCausalLM",
     Option("add_bias_linear", "use_bias", False),
     Rotation(length=131072, base=500000),
@@ -190,7 +104,7 @@ _QWEN_POSITIONS = (
         4096, lambda c, index: index >= given(c, "max_window_layers", 28), "use_sliding_window"
     ),
 )
-_QWEN2 = _like_llama(
+_QWEN2 = like_llama(
     "Qwen2ForCausalLM",
     *_QWEN_POSITIONS,
     vocab=151936, mlp=22016, kv_heads=32,
@@ -199,7 +113,7 @@ _QWEN2 = _like_llama(
     imposes_tokenizer=True,
 )  # fmt: skip
 
-_QWEN3 = _like_llama(
+_QWEN3 = like_llama(
     "Qwen3ForCausalLM",
     _ATTENTION_BIAS,
     *_QWEN_POSITIONS,
@@ -208,7 +122,7 @@ _QWEN3 = _like_llama(
     tokenizer_class="Qwen2Tokenizer",
 )  # fmt: skip
 
-_MISTRAL = _like_llama(
+_MISTRAL = like_llama(
     "MistralForCausalLM",
     Rotation(length=131072),
     Windows(4096),
@@ -218,7 +132,7 @@ _MISTRAL = _like_llama(
 
 
 def _gemma(architecture: str, *options: Rule, vocab: int, qk_layernorm: bool) -> Family:
-    return _like_llama(
+    return like_llama(
         architecture,
         _ATTENTION_BIAS,
         Power("softmax_scale", "query_pre_attn_scalar", 256, -0.5),
@@ -228,9 +142,9 @@ def _gemma(architecture: str, *options: Rule, vocab: int, qk_layernorm: bool) ->
         heads=8, kv_heads=4, head_dim=256,
         activation=("hidden_activation", "gelu_pytorch_tanh"),
         modules={
-            f"{_ATTENTION}.output_norm": "layers.{}.post_attention_layernorm",
-            f"{_MLP}.input_norm": "layers.{}.pre_feedforward_layernorm",
-            f"{_MLP}.output_norm": "layers.{}.post_feedforward_layernorm",
+            f"{ATTENTION}.output_norm": "layers.{}.post_attention_layernorm",
+            f"{MLP}.input_norm": "layers.{}.pre_feedforward_layernorm",
+            f"{MLP}.output_norm": "layers.{}.post_feedforward_layernorm",
         },
         fixed={
             "layernorm_zero_centered_gamma": True,
@@ -261,7 +175,7 @@ _GEMMA3 = _gemma(
     qk_layernorm=True,
 )
 
-_PHI3 = _like_llama(
+_PHI3 = like_llama(
     "Phi3ForCausalLM",
     Rotation(
         length=4096, original_length=4096, may_be_partial=True,
@@ -270,13 +184,13 @@ _PHI3 = _like_llama(
     Windows(None, reads_types=False),
     vocab=32064, width=3072, mlp=8192, eps=1e-5,
     modules={
-        f"{_ATTENTION}.qkv_proj": "layers.{}.self_attn.qkv_proj",
-        f"{_MLP}.up_proj": "layers.{}.mlp.gate_up_proj",
+        f"{ATTENTION}.qkv_proj": "layers.{}.self_attn.qkv_proj",
+        f"{MLP}.up_proj": "layers.{}.mlp.gate_up_proj",
     },
     imposes_tokenizer=True,
 )  # fmt: skip
 
-_SMOLLM3 = _like_llama(
+_SMOLLM3 = like_llama(
     "SmolLM3ForCausalLM",
     _ATTENTION_BIAS,
     _MLP_BIAS,
@@ -294,11 +208,11 @@ _GRANITE_OPTIONS = (
     Option("softmax_scale", "attention_multiplier", 1.0),
     Power("logits_multiplier", "logits_scaling", 1.0, -1),
 )
-_GRANITE = _like_llama(
+_GRANITE = like_llama(
     "GraniteForCausalLM", *_GRANITE_OPTIONS, _MLP_BIAS, supported=_NO_WINDOW, imposes_tokenizer=True
 )
 
-_GRANITE_HYBRID = _like_llama(
+_GRANITE_HYBRID = like_llama(
     "GraniteMoeHybridForCausalLM",
     *_GRANITE_OPTIONS,
     Size("ffn_hidden_size", "shared_intermediate_size", 1024),
@@ -311,15 +225,15 @@ _GRANITE_HYBRID = _like_llama(
     _TIME_STEP_LIMIT,
     GraniteLayers(),
     modules={
-        **_mixer("mamba", norm="input_layernorm"),
-        f"{_MLP}.up_proj": "layers.{}.shared_mlp.input_linear",
-        f"{_MLP}.down_proj": "layers.{}.shared_mlp.output_linear",
-        f"{_MOE}.input_norm": "layers.{}.post_attention_layernorm",
-        f"{_MOE}.router": "layers.{}.block_sparse_moe.router.layer",
-        f"{_MOE}.gate_up": "layers.{}.block_sparse_moe.input_linear",
-        f"{_MOE}.down": "layers.{}.block_sparse_moe.output_linear",
-        f"{_MOE}.shared_up": "layers.{}.shared_mlp.input_linear",
-        f"{_MOE}.shared_down": "layers.{}.shared_mlp.output_linear",
+        **mixer_modules("mamba", norm="input_layernorm"),
+        f"{MLP}.up_proj": "layers.{}.shared_mlp.input_linear",
+        f"{MLP}.down_proj": "layers.{}.shared_mlp.output_linear",
+        f"{MOE}.input_norm": "layers.{}.post_attention_layernorm",
+        f"{MOE}.router": "layers.{}.block_sparse_moe.router.layer",
+        f"{MOE}.gate_up": "layers.{}.block_sparse_moe.input_linear",
+        f"{MOE}.down": "layers.{}.block_sparse_moe.output_linear",
+        f"{MOE}.shared_up": "layers.{}.shared_mlp.input_linear",
+        f"{MOE}.shared_down": "layers.{}.shared_mlp.output_linear",
     },
     supported={"hidden_act": ("silu", "swish"), **_NO_WINDOW},
     aliases={"layer_types": "layers_block_type"},
@@ -327,21 +241,7 @@ _GRANITE_HYBRID = _like_llama(
 )
 
 
-def _experts(block: str, gate: str, up: str, down: str) -> dict[str, str | tuple[str, ...]]:
-    ours, theirs = _MOE, f"layers.{{}}.{block}"
-    each, shared = f"{theirs}.experts.{{expert}}", f"{theirs}.shared_experts"
-    return {
-        ours: f"{theirs}.moe_statics",
-        f"{ours}.input_norm": "layers.{}.post_attention_layernorm",
-        f"{ours}.router": f"{theirs}.gate",
-        f"{ours}.gate_up": (f"{each}.{gate}", f"{each}.{up}"),
-        f"{ours}.down": f"{each}.{down}",
-        f"{ours}.shared_up": (f"{shared}.{gate}", f"{shared}.{up}"),
-        f"{ours}.shared_down": f"{shared}.{down}",
-    }
-
-
-_ERNIE_MOE = _like_llama(
+_ERNIE_MOE = like_llama(
     "Ernie4_5_MoeForCausalLM",
     Rotation(length=131072, base=500000),
     Size("num_moe_experts", "moe_num_experts", 64),
@@ -349,14 +249,14 @@ _ERNIE_MOE = _like_llama(
     Size("moe_ffn_hidden_size", "moe_intermediate_size", 1536),
     ErnieExperts(),
     vocab=103424, is_tied=True, layers=28, width=2560, mlp=12288, heads=20, kv_heads=4, eps=1e-5,
-    modules=_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+    modules=expert_modules("mlp", "gate_proj", "up_proj", "down_proj"),
     fixed={"rotary_interleaved": True, "moe_router_enable_expert_bias": True},
     supported={"use_bias": (False,), "moe_norm_min": (1e-12,), **_NO_WINDOW},
     aliases={"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"},
     imposes_tokenizer=True,
 )  # fmt: skip
 
-_QWEN3_MOE = _like_llama(
+_QWEN3_MOE = like_llama(
     "Qwen3MoeForCausalLM",
     _ATTENTION_BIAS,
     Rotation(length=32768),
@@ -367,20 +267,20 @@ _QWEN3_MOE = _like_llama(
     Option("moe_renormalize", "norm_topk_prob", False),
     QwenExperts(),
     vocab=151936, layers=24, width=2048, mlp=6144, kv_heads=4,
-    modules=_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+    modules=expert_modules("mlp", "gate_proj", "up_proj", "down_proj"),
     fixed={"qk_layernorm": True},
     aliases={"num_experts": "num_local_experts"},
     tokenizer_class="Qwen2Tokenizer",
 )  # fmt: skip
 
-_MIXTRAL = _like_llama(
+_MIXTRAL = like_llama(
     "MixtralForCausalLM",
     Rotation(length=131072, base=1e6),
     Windows(None, reads_types=False),
     Size("num_moe_experts", "num_local_experts", 8),
     Size("moe_router_topk", "num_experts_per_tok", 2),
     mlp=14336, kv_heads=8, eps=1e-5,
-    modules=_experts("block_sparse_moe", "w1", "w3", "w2"),
+    modules=expert_modules("block_sparse_moe", "w1", "w3", "w2"),
     aliases={"num_local_experts": "num_experts"},
     imposes_tokenizer=True,
 )  # fmt: skip
@@ -388,9 +288,9 @@ _MIXTRAL = _like_llama(
 # Mamba2 and NemotronH call every branch a mixer.
 _HYBRID_MODULES: dict[str, str | tuple[str, ...]] = {
     "embedding.word_embeddings": "embeddings",
-    **_mixer("mixer", norm="norm"),
+    **mixer_modules("mixer", norm="norm"),
     "decoder.layers.{}.self_attention.input_norm": "layers.{}.norm",
-    "decoder.layers.{}.self_attention.qkv_proj": _qkv("layers.{}.mixer"),
+    "decoder.layers.{}.self_attention.qkv_proj": qkv_modules("layers.{}.mixer"),
     "decoder.layers.{}.self_attention.out_proj": "layers.{}.mixer.o_proj",
     "decoder.layers.{}.mlp.input_norm": "layers.{}.norm",
     "decoder.layers.{}.mlp.up_proj": "layers.{}.mixer.up_proj",
@@ -412,7 +312,7 @@ _NEMOTRON_H = Family(
     "backbone.",
     _HYBRID_MODULES,
     options=[
-        *_vocabulary(131072),
+        *vocabulary(131072),
         *_MIXER_OPTIONS,
         HybridPattern(),
         Echo("mamba_proj_bias", counts="use_bias"),
@@ -426,7 +326,7 @@ _NEMOTRON_H = Family(
         Option("mamba_head_dim", "mamba_head_dim", 64),
         Option("mamba_state_dim", "ssm_state_size", 128),
         Option("fp32_residual_connection", "residual_in_fp32", False),
-        _activation("mlp_hidden_act", "relu2"),
+        activation_named("mlp_hidden_act", "relu2"),
     ],
     fixed={"normalization": "RMSNorm", "add_attention_bias": False},
     supported={
@@ -450,7 +350,7 @@ _MAMBA2 = Family(
     "backbone.",
     _HYBRID_MODULES,
     options=[
-        *_vocabulary(32768),
+        *vocabulary(32768),
         *_MIXER_OPTIONS,
         Size("num_layers", "num_hidden_layers", 64),
         OnlyMixers(),

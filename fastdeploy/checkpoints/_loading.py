@@ -19,7 +19,8 @@ from ..devices import Device
 from ..network import DTYPES, Model, ModelSpec
 from ._checkpoint import Checkpoint
 from ._configs import read_config
-from ._families import FAMILIES, Family
+from ._families import FAMILIES
+from ._family import Family
 from ._options import Config, given
 from ._sources import HEAD, sources_of
 

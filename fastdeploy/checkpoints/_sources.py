@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._tensor_files import TensorFiles
 from ..network import Model, Weight, attention_head_dim, kv_heads
-from ._families import Family
+from ._family import Family
 
 HEAD = "lm_head.weight"
 
