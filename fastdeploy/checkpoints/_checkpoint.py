@@ -8,12 +8,12 @@ import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import safetensors  # noqa: F401
 
+from .._lazy import LazyProperty
 from .._tensor_files import TensorFiles
 from ._chat_template import ChatTemplate
 from ._configs import text_model_of
@@ -77,7 +77,7 @@ class Checkpoint:
         self._path(needs)
         self.config = text_model_of(self._optional_json(CONFIG))
 
-    @cached_property
+    @LazyProperty
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`, or None if there is no tokenizer.json."""
         files = self._tokenizer_files
@@ -101,7 +101,7 @@ class Checkpoint:
             *self._named_templates()
         }
 
-    @cached_property
+    @LazyProperty
     def control_tokens(self) -> ControlTokens:
         return ControlTokens(self.tokenizer)
 
@@ -154,7 +154,7 @@ class Checkpoint:
             self._fetch(file)
         return TensorFiles([self._path(file) for file in files])
 
-    @cached_property
+    @LazyProperty
     def _tokenizer_files(self) -> TokenizerFiles:
         settings = self._optional_json("tokenizer_config.json")
         # added_tokens_decoder took the place of two older files, which may be stale beside it.

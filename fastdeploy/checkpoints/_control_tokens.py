@@ -9,10 +9,11 @@ from __future__ import annotations
 import copy
 import re
 import secrets
-from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken
+
+from .._lazy import LazyProperty
 
 # Some checkpoints do not flag their roles' tokens as special, but they have this shape.
 _ROLE_SHAPE = re.compile(r"<[|\uff5c].*[|\uff5c]>")
@@ -64,7 +65,7 @@ class ControlTokens:
     def _alias(self, content: str) -> str:
         return f"{self._nonce}:{self._numbers[content]}:"
 
-    @cached_property
+    @LazyProperty
     def _with_aliases(self) -> tuple[Any, dict[int, int]]:
         """A tokenizer that spells control tokens out, and treats an alias as it did the token."""
         tokenizer = copy.deepcopy(self._tokenizer)

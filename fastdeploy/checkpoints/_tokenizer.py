@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import reprlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from .._lazy import LazyProperty
 from ._tokenizer_classes import Json, TokenizerClass, class_of
 
 # Tokens that the vocabulary lacks get their ids in this order.
@@ -57,7 +57,7 @@ class TokenizerFiles:
             raise _fault("chat_template", "text, or a list of names and templates", given)
         return named
 
-    @cached_property
+    @LazyProperty
     def _class(self) -> TokenizerClass:
         return class_of(self.model_config, self.settings, self.pipeline)
 

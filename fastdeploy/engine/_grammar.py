@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._lazy import LazyProperty
 from ._interrupts import uninterrupted
 from .params import SamplingParams
 
@@ -77,7 +78,7 @@ class Grammars:
             raise ValueError(matcher.get_error())
         return Grammar(matcher, self._vocabulary.eos_tokens)
 
-    @functools.cached_property
+    @LazyProperty
     def _vocabulary(self) -> Any:
         import llguidance
 

@@ -6,12 +6,12 @@ from array import array
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._lazy import LazyProperty
 from ._blocks import Lease
 from ._grammar import Grammar
 from ._outputs import CompletionOutput, FinishReason, RequestOutput, StreamOutput, TokenLogprobs
@@ -50,37 +50,37 @@ class Request:
     error: str | None = None  # of any completion
     prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
 
-    @cached_property
+    @LazyProperty
     def stop_ids(self) -> frozenset[int]:
         end_ids = () if self.params.ignore_eos else self.reader.eos_token_ids
         # Nothing can follow the end token of a grammar.
         forced = self.grammar.end_ids if self.grammar else ()
         return frozenset([*self.params.stop_token_ids, *end_ids, *forced])
 
-    @cached_property
+    @LazyProperty
     def per_row(self) -> dict[type, tuple[Any, ...]]:
         """The values of the options that go straight to `sample`."""
         return {kind: tuple(getattr(self.params, n) for n in PER_ROW[kind]) for kind in PER_ROW}
 
-    @cached_property
+    @LazyProperty
     def needs_history(self) -> bool:
         return any(getattr(self.params, name) != off for name, off in PENALTIES.items())
 
-    @cached_property
+    @LazyProperty
     def needs_bias(self) -> bool:
         params = self.params
         bans = params.min_tokens or params.no_repeat_ngram_size or self.bad_sequences is not None
         return bool(params.logit_bias or params.suppress_tokens or self.banned_first or bans)
 
-    @cached_property
+    @LazyProperty
     def needs_mask(self) -> bool:
         return bool(self.grammar or self.params.allowed_token_ids)
 
-    @cached_property
+    @LazyProperty
     def wants_scores(self) -> bool:
         return (self.params.logprobs, self.params.prompt_logprobs) != (None, None)
 
-    @cached_property
+    @LazyProperty
     def allowed_mask(self) -> NDArray[np.int32]:
         allowed = np.zeros(-(-self.reader.vocab_size // 32) * 32, bool)
         allowed[list(self.params.allowed_token_ids or ())] = True
@@ -133,11 +133,11 @@ class Sequence:
         self._num_streamed = self.prompt_len
 
     # These are made at their first use, so that a long queue costs little.
-    @cached_property
+    @LazyProperty
     def grammar(self) -> Grammar | None:
         return self.request.grammar and self.request.grammar.copy()
 
-    @cached_property
+    @LazyProperty
     def _transcript(self) -> Transcript:
         reader = self.request.reader
         special_stops = reader.special_stops(self.params)
