@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from ..network import Model
-from ._forks import after_fork
+from ._forks import after_fork, watch_generator
 
 
 class Weights:
@@ -18,6 +18,7 @@ class Weights:
         self._mirror: Any = None
         self._lock = threading.RLock()
         after_fork(self)
+        watch_generator(model.device)  # a server may fork before its first request
         if not model.is_fixed:
             self.layers()
 
