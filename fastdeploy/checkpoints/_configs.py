@@ -33,8 +33,7 @@ def text_model_of(config: Config) -> dict[str, Any]:
     return inner | outer | {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
 
 
-def read_config(config: Config, **overrides: Any) -> ModelSpec:
-    """`overrides` are fields of the description, or of its TransformerConfig."""
+def read_config(config: Config) -> ModelSpec:
     check_choice("model_type", config.get("model_type"), FAMILIES)
     family = FAMILIES[config["model_type"]]
     sizes = {rule.theirs: rule.default for rule in family.options if isinstance(rule, Size)}
@@ -52,7 +51,6 @@ def read_config(config: Config, **overrides: Any) -> ModelSpec:
     fields = dict(family.fixed)
     for rule in family.options:
         fields |= rule.read(config)
-    fields |= overrides
     own = {f.name: fields.pop(f.name) for f in dataclasses.fields(ModelSpec) if f.name in fields}
     return ModelSpec(TransformerConfig(**fields), **own)
 
