@@ -19,7 +19,7 @@ def shim(prefix: Path, source: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "shim.so")
         flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{prefix}/include"]
-        linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama"]
+        linking = [f"-L{prefix}/bin", f"-Wl,-rpath,{prefix}/bin", "-lllama"]
         path = Path(__file__).with_name(source)
         subprocess.run(["c++", *flags, path, "-o", library, *linking], check=True)
         return ctypes.CDLL(str(library))

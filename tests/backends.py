@@ -55,7 +55,7 @@ class NumPy(Backend):
     has_negative_strides = True
 
     def __init__(self, isa=None):
-        if isa and isa not in dlpack.supported_isas():
+        if isa and not isa.startswith("portable") and isa not in dlpack.supported_isas():
             raise ImportError(f"this CPU has no {isa}")
         self.isa = isa or dlpack.active_isa()
 

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 from fastdeploy import reference
-from fastdeploy.ops.gpu import embedding_gather
+from fastdeploy.ops.gpu import QuantizedWeight, embedding_gather
 from tests.backends import BFLOAT16, Backend, all_backends, is_of_kind
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
@@ -127,12 +127,14 @@ class OpTest(unittest.TestCase):
     def put(self, value):
         if isinstance(value, OnCpu):
             return self.backend.put(value.array, on_cpu=True)
+        if isinstance(value, QuantizedWeight):
+            return value._make(map(self.put, value))
         return self.backend.put(value) if isinstance(value, np.ndarray) else value
 
     def get(self, result):
         if isinstance(result, list | tuple):
             return getattr(type(result), "_make", type(result))(map(self.get, result))
-        return None if result is None else self.backend.get(result)
+        return result if isinstance(result, int | None) else self.backend.get(result)
 
     def call(self, op, *args, **kwargs):
         """Runs `op` on the back end's copies of NumPy arguments, and returns NumPy results."""
@@ -144,8 +146,8 @@ class OpTest(unittest.TestCase):
 
         The dtypes are equal too, but that with a tolerance an expected float64 means `narrowed`.
         """
-        if expected is None:
-            return self.assertIsNone(actual, what)
+        if isinstance(expected, int | None):
+            return self.assertEqual(actual, expected, what)
         if isinstance(expected, list | tuple):
             for index, pair in enumerate(zip(actual, expected, strict=True)):
                 self.assert_same(*pair, f"{what} {index}", narrowed, **tolerance)

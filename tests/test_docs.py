@@ -29,7 +29,7 @@ class Docs(unittest.TestCase):
                 runpy.run_path(str(script), run_name="__main__")
 
     def test_every_op_has_an_example_that_runs(self):
-        for name in gpu.__all__:
+        for name in filter(str.islower, gpu.__all__):
             with self.subTest(op=name):
                 self.assertIn(f"`{name}`", read(ROOT / "docs/ops.md"))
                 text = getattr(gpu, name).__doc__

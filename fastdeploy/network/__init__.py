@@ -8,7 +8,8 @@ from ._branch import Branch, ResidualNorm
 from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
 from ._decoder import Decoder, DecoderLayer, Embedding
 from ._experts import MixtureOfExperts, expert_width
-from ._matrices import MOST_OWN_ROWS, Linear, Stack, Table
+from ._levels import Levels
+from ._matrices import Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
 from ._model import BRANCHES, Model, ModelSpec, prepared
@@ -17,11 +18,43 @@ from ._part import Part, Start, Weight
 from ._pattern import layer_pattern
 from ._rotary import SCALING_KEYS
 from ._step import Caches, Step
+from ._stored import MOST_OWN_ROWS
 
 __all__ = [
-    "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
-    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Linear", "MambaMixer",
-    "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Stack",
-    "Start", "Step", "Table", "TransformerConfig", "Weight", "attention_head_dim", "expert_width",
-    "kv_heads", "layer_pattern", "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
+    "BRANCHES",
+    "DTYPES",
+    "MLP",
+    "MOST_OWN_ROWS",
+    "SCALING_KEYS",
+    "Branch",
+    "Caches",
+    "CausalConv",
+    "Decoder",
+    "DecoderLayer",
+    "Embedding",
+    "GatedNorm",
+    "HeadNorm",
+    "Levels",
+    "Linear",
+    "MambaMixer",
+    "MixtureOfExperts",
+    "Model",
+    "ModelSpec",
+    "Part",
+    "ResidualNorm",
+    "SelfAttention",
+    "Stack",
+    "Start",
+    "Step",
+    "Table",
+    "TransformerConfig",
+    "Weight",
+    "attention_head_dim",
+    "expert_width",
+    "kv_heads",
+    "layer_pattern",
+    "mamba_heads",
+    "mlp_width",
+    "narrowest_dtype",
+    "prepared",
 ]  # fmt: skip

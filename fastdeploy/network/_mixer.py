@@ -10,9 +10,10 @@ from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 from ..ops.gpu.for_layers import decay_rates
 from ._branch import Branch, CacheShapes
 from ._config import TransformerConfig, quotient
-from ._matrices import MOST_OWN_ROWS, Projection, with_bias
+from ._matrices import Projection, with_bias
 from ._part import ONES, Part, Start, Weight
 from ._step import Step
+from ._stored import MOST_OWN_ROWS
 
 # The length of the chunks in which a GPU scans a long prompt.
 _CHUNK_SIZE = 256

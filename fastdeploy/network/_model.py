@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 from .._binding import Tensor, dlpack
 from .._checks import check_choice, check_int
 from ..devices import Device, dtype_of
+from ..ops.gpu import QuantizedWeight
 from ..ops.gpu.for_layers import rescale
 from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
 from ._experts import MixtureOfExperts
-from ._matrices import Matrix
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
 from ._rotary import Rotary, position_limit
 from ._step import Caches, Step
+from ._stored import matrix_of
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
 # By their symbols in a model's layout.
@@ -168,8 +169,8 @@ class Model(Part):
             for leaf, weight in getattr(part, "weights", {}).items():
                 yield f"{path}.{leaf}", part, leaf, weight
 
-    def load(self, device: Device, read: Callable[[str], NDArray[Any]]) -> None:
-        """`read(name)` gives this rank's share of a weight, in any float dtype."""
+    def load(self, device: Device, read: Callable[[str], NDArray[Any] | QuantizedWeight]) -> None:
+        """`read(name)` gives this rank's share of a weight, in any float dtype or quantized."""
         self.device = device
 
         def load_one(name: str, part: Part, leaf: str, weight: Weight) -> None:
@@ -193,10 +194,14 @@ class Model(Part):
         }
 
 
-def prepared(array: NDArray[Any], device: Device, dtype: str, output_axis: int | None) -> Any:
+def prepared(
+    array: NDArray[Any] | QuantizedWeight, device: Device, dtype: str, output_axis: int | None
+) -> Any:
+    if isinstance(array, QuantizedWeight):
+        return matrix_of(array, device, dtype)
     if output_axis is None:
         return device.upload(array, dtype)
-    return Matrix(array.T if output_axis == 1 else array, device, dtype)
+    return matrix_of(array.T if output_axis == 1 else array, device, dtype)
 
 
 def _read(held: Any, device: Device, output_axis: int | None) -> NDArray[Any]:

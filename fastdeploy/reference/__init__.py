@@ -28,6 +28,7 @@ from .probabilities import (
     top_k_renorm_probs,
     top_p_sampling,
 )
+from .quantized import dequantize_weight, quantize_weight, quantized_linear
 from .sampling import (
     banned_next_ids,
     sample,
@@ -56,6 +57,7 @@ __all__ = [
     "build_sampling_params",
     "cached_attention",
     "causal_conv1d",
+    "dequantize_weight",
     "embedding_gather",
     "embedding_gather_backward",
     "embedding_norms",
@@ -68,6 +70,8 @@ __all__ = [
     "moe_experts",
     "moe_route",
     "ngram_match",
+    "quantize_weight",
+    "quantized_linear",
     "rebuild_padding",
     "rejection_top_p_sampling",
     "sample",

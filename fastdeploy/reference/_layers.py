@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 
+from .._quantized_weight import QuantizedWeight
 from ._types import Array
 from .embedding import embedding_gather
 from .matrices import linear
+from .quantized import dequantize_weight
 
 
 def _plus(x: Array, bias: Array | None) -> Array:
@@ -90,6 +92,11 @@ def panel_linear(x: Array, weight: Array, out_features: int) -> Array:
 
 def panel_rows(ids: Array, panels: Array, rows: int, vocab_start: int) -> Array:
     return embedding_gather(ids.ravel(), _table_of(panels, rows).astype(np.float32), vocab_start)
+
+
+def quantized_rows(ids: Array, table: QuantizedWeight, vocab_start: int, like: Array) -> Array:
+    rows = dequantize_weight(table).T.astype(np.float32).astype(like.dtype)
+    return embedding_gather(ids.ravel(), rows, vocab_start)
 
 
 def norm_heads(

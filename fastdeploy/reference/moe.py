@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from .._quantized_weight import QuantizedWeight
 from ._layers import activate
 from ._types import Array
+from .quantized import quantized_linear
 
 
 def moe_route(
@@ -30,16 +32,26 @@ def moe_experts(
     x: Array,
     experts: Array,
     weights: Array,
-    gate_up: Array,
-    down: Array,
+    gate_up: Array | QuantizedWeight,
+    down: Array | QuantizedWeight,
     *,
     activation: str = "silu",
     addend: Array | None = None,
+    round_x: bool = True,
 ) -> Array:
+    """`round_x` is for quantized weights, as in `quantized_linear`."""
+
+    def product(row: Array, stack: Array | QuantizedWeight, expert: int) -> Array:
+        if not isinstance(stack, QuantizedWeight):
+            return row.astype(np.float64) @ stack[expert].astype(np.float64).T
+        fields = (each[expert] if isinstance(each, np.ndarray) else each for each in stack)
+        return quantized_linear(row, stack._make(fields), round_x=round_x)
+
     out = np.zeros(x.shape) if addend is None else addend.astype(np.float64)
     for (token, choice), expert in np.ndenumerate(experts):
         if expert >= 0:
-            wide = x[token, None].astype(np.float64) @ gate_up[expert].astype(np.float64).T
-            hidden = activate(wide, None, activation, gated=True)[0]
-            out[token] += float(weights[token, choice]) * (down[expert].astype(np.float64) @ hidden)
+            hidden = activate(
+                product(x[token, None], gate_up, expert), None, activation, gated=True
+            )
+            out[token] += float(weights[token, choice]) * product(hidden, down, expert)[0]
     return out

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastdeploy.ops.gpu.for_layers import ACTIVATIONS
 from tests.ops.test_linear import panels_of
+from tests.ops.test_quantized import random_weight
 from tests.ops.test_sample import pack_mask
 from tests.parity import FLOATS, i32, i64
 
@@ -349,6 +350,28 @@ class Calls:
         x, weight, transposed = self.linear().values()
         rows = weight if transposed else weight.T
         return dict(x=x, weight=panels_of(rows), out_features=len(rows))
+
+    def quantize_weight(self):
+        return dict(
+            weight=self._floats(self._width(), self._width()),
+            bits=self._pick(4, 8),
+            group_size=self._pick(32, 64),
+            transposed=self._pick(False, True),
+        )
+
+    def _quantized(self, **parts):
+        sizes = self._width(), self._width(), self._pick(4, 8), self._pick(32, 64)
+        parts |= dict(dtype=self._dtype, zeros=self._pick(False, True))
+        return random_weight(self._rng, *sizes, **parts)._asdict()
+
+    def quantized_linear(self):
+        weight = self._quantized(order=self._pick(False, False, True))
+        rows = self._pick(self._batch, 20, 70)
+        return dict(x=self._floats(rows, weight["in_features"], dtype=self._pick(*FLOATS))) | weight
+
+    def quantized_rows(self):
+        ids, like = self._rows(-2, 40), np.zeros(1, self._pick(*FLOATS))
+        return dict(ids=ids, **self._quantized(), vocab_start=self._pick(0, 3), like=like)
 
     def moe_route(self):
         count = self._width()

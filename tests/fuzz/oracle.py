@@ -1,6 +1,7 @@
 """Judges any call of any op, valid or not."""
 
 import contextlib
+import functools
 import os
 import warnings
 from unittest import mock
@@ -17,6 +18,22 @@ from tests.parity import FLOATS, OpTest, result_dtype
 
 WRAPPERS = vars(for_layers) | vars(_current) | vars(gpu)
 REFERENCES = vars(layer_references) | vars(current_references) | vars(reference)
+
+
+def _taking_fields(op, name):
+    """`op`, with the fields of its QuantizedWeight as arguments of their own."""
+
+    @functools.wraps(op)
+    def spread(**call):
+        fields = [call.pop(field) for field in gpu.QuantizedWeight._fields]
+        return op(**call, **{name: gpu.QuantizedWeight(*fields)})
+
+    return spread
+
+
+for _table in WRAPPERS, REFERENCES:
+    for _op, _name in ("quantized_linear", "weight"), ("quantized_rows", "table"):
+        _table[_op] = _taking_fields(_table[_op], _name)
 # The names that ops run under when they are given their later arguments.
 FORMS = {
     "paged_attention": "cached_attention",
@@ -35,6 +52,8 @@ APPROXIMATE = {
     "moe_route": 1e-6,
     "moe_experts": 1e-5,
     "panel_linear": 0,
+    "quantized_linear": 1e-5,
+    "quantized_rows": 0,
     "decay_rates": 0,
     "embedding_norms": 0,
     "embedding_renorm": 0,
@@ -55,7 +74,12 @@ NETWORK_OPS = set(APPROXIMATE) - {"sample_with_logprobs", "token_logprobs", "top
 
 def is_panels(name, array):
     """They must be contiguous, where every other argument may have any strides."""
-    return name in ("panel_linear", "panel_rows") and np.ndim(array) == 3
+    is_quantized = name.startswith("quantized_") and (np.ndim(array) > 2 or is_order(array))
+    return is_quantized or (name in ("panel_linear", "panel_rows") and np.ndim(array) == 3)
+
+
+def is_order(array):
+    return np.ndim(array) == 1 and array.dtype == np.int32
 
 
 def map_arrays(call, function):
@@ -70,7 +94,7 @@ class OracleTest(OpTest):
         if isinstance(expected, list | tuple):
             for index, pair in enumerate(zip(actual, expected, strict=True)):
                 self.assert_close(name, *pair, f"{what} {index}", narrowed)
-        elif expected is None or actual.dtype not in FLOATS:
+        elif isinstance(expected, int | None) or actual.dtype not in FLOATS:
             self.assert_same(actual, expected, what)
         else:
             step = ml_dtypes.finfo(actual.dtype)
@@ -85,7 +109,7 @@ class OracleTest(OpTest):
     def check_call(self, name, call, placed, may_refuse):
         """`call` has the NumPy arguments, and `placed` the back end's copies."""
         op = WRAPPERS[name]
-        may_refuse |= self.backend.is_gpu and any(is_panels(name, each) for each in call.values())
+        may_refuse |= self.backend.is_gpu and name.startswith("panel_")
         arrays = [key for key, value in call.items() if isinstance(value, np.ndarray)]
         try:
             with mock.patch.dict(os.environ, FASTDEPLOY_CHECK_INPUTS="1"):
@@ -104,7 +128,8 @@ class OracleTest(OpTest):
         copies = map_arrays(call, np.copy)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            expected = REFERENCES[name](**copies)
+            on_gpu = self.backend.is_gpu and name == "quantized_linear"
+            expected = REFERENCES[name](**copies, **{"round_x": False} if on_gpu else {})
             self.assert_close(name, result, expected, "result", result_dtype(op, call))
             for key in arrays:
                 self.assert_close(name, self.get(placed[key]), copies[key], key)

@@ -34,7 +34,7 @@ class Call(torch.nn.Module):
     def forward(self, *tensors):
         result = self.op(**dict(zip(self.names, tensors, strict=True)), **self.others)
         outputs = [result] if isinstance(result, torch.Tensor) else list(result or [])
-        return tuple(tensor.clone() for tensor in [*outputs, *tensors])
+        return tuple(each.clone() for each in [*outputs, *tensors] if torch.is_tensor(each))
 
     def run(self, function):
         tensors = self.inputs()

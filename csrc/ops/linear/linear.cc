@@ -23,7 +23,7 @@ int64_t width_of(Args args) {
 OutputSpecs infer(Args args) { return {{args[0].dtype, {args[0].size(0), width_of(args)}}}; }
 
 void run(Call& call) {
-  const auto& [x, weight, out_features, transposed] = call.args.first_of<4>();
+  const auto& [x, weight, out_features, is_transposed] = call.args.first_of<4>();
   weight.expect(kFloats);
   LinearParams params{.x = x.any_matrix({DType::kFloat32, weight.dtype})};
   const bool is_plain = out_features.integer == kOfWeight;
@@ -33,9 +33,8 @@ void run(Call& call) {
   if (weight.rank == 3) {
     params.panels = read_panels(weight, depth, width);
     if (!call.on_cpu()) weight.reject("can be panels only on the CPU");
-  } else if (transposed.integer) {
-    const AnyMatrix rows = weight.any_matrix(kFloats, width, depth);
-    params.matrix = {rows.data, rows.dtype, depth, width, rows.col_stride, rows.row_stride};
+  } else if (is_transposed.integer) {
+    params.matrix = transposed(weight.any_matrix(kFloats, width, depth));
   } else {
     params.matrix = weight.any_matrix(kFloats, depth, width);
   }

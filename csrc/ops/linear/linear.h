@@ -13,6 +13,10 @@ namespace fd {
 
 inline constexpr int kPanelWidth = 32;
 
+inline AnyMatrix transposed(const AnyMatrix& m) {
+  return {m.data, m.dtype, m.cols, m.rows, m.col_stride, m.row_stride};
+}
+
 struct LinearParams {
   AnyMatrix x;
   AnyArray<3> panels;  // contiguous; or absent, and then there is a matrix

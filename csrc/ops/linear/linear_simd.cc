@@ -6,7 +6,7 @@
 #include "cpu/simd_math.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
-#include "ops/linear/linear.h"
+#include "ops/linear/columns.h"
 
 namespace fd {
 namespace {
@@ -119,18 +119,8 @@ class Rows {
       }
       return to;
     }
-    const AnyMatrix columns{matrix.data, matrix.dtype, matrix.cols, matrix.rows, matrix.col_stride};
-    for (int i = 0; i < kPanelVectors; ++i) {
-      for (int64_t k = 0; k < count; k += kLanes) {
-        Floats square[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) {
-          square[lane] = load_floats(
-              columns[column + lesser<int64_t>(i * kLanes + lane, width - 1)], first + k);
-        }
-        transpose(square);
-        for (int lane = 0; lane < kLanes; ++lane) to[k + lane][i] = square[lane];
-      }
-    }
+    for (int i = 0; i < kPanelVectors; ++i)
+      load_columns(transposed(matrix), column + i * kLanes, first, count, to[0] + i, kPanelVectors);
     return to;
   }
 

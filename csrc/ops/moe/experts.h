@@ -4,14 +4,15 @@
 
 #include "core/alarm.h"
 #include "ops/layers/activate.h"
-#include "ops/linear/linear.h"
+#include "ops/quantized/weight.h"
 
 namespace fd {
 
-// A weight for each expert: plain as [experts, outputs, inputs], or as panels, see linear.h.
+// A weight for each expert, in one of three forms.
 struct ExpertWeights {
-  AnyArray<3> plain;
-  AnyArray<4> panels;
+  AnyArray<3> plain;          // [experts, outputs, inputs]
+  AnyArray<4> panels;         // see linear.h
+  QuantizedWeight quantized;  // a stack
 };
 
 struct ExpertsParams {

@@ -4,6 +4,7 @@
 
 #include "cpu/simd_math.h"
 #include "ops/moe/experts.h"
+#include "ops/quantized/product.h"
 
 namespace fd {
 namespace {
@@ -11,12 +12,13 @@ namespace {
 constexpr int64_t kMostRows = 192;  // which `linear` takes in one pass
 
 void multiply(const AnyMatrix& x, const ExpertWeights& weights, int expert, const AnyMatrix& out) {
+  if (weights.quantized.words)
+    return run_simd<kIsa>(QuantizedLinearParams{x, weights.quantized.of_stack(expert), out});
   LinearParams params{.x = x, .out = out};
   if (weights.panels.data) {
     params.panels = weights.panels[expert];
   } else {
-    const AnyMatrix rows = weights.plain[expert];
-    params.matrix = {rows.data, rows.dtype, rows.cols, rows.rows, rows.col_stride, rows.row_stride};
+    params.matrix = transposed(weights.plain[expert]);
   }
   run_simd<kIsa>(params);
 }

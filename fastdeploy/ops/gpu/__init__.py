@@ -1,6 +1,7 @@
 """Every op. Each runs on its tensors' device, and returns tensors of their framework."""
 
 from ..._binding import keep_from_rewriting as _keep_from_rewriting
+from ..._quantized_weight import QuantizedWeight
 from .attention import cached_attention
 from .decode import (
     get_token_penalty_multi_scores,
@@ -29,6 +30,7 @@ from .probabilities import (
     top_k_renorm_probs,
     top_p_sampling,
 )
+from .quantized import quantize_weight, quantized_linear
 from .sampling import banned_next_ids, sample, sample_with_logprobs, token_logprobs, verify_drafts
 from .speculation import (
     ngram_match,
@@ -46,6 +48,7 @@ from .speculative_step import (
 )
 
 __all__ = [
+    "QuantizedWeight",
     "banned_next_ids",
     "build_sampling_params",
     "cached_attention",
@@ -62,6 +65,8 @@ __all__ = [
     "moe_experts",
     "moe_route",
     "ngram_match",
+    "quantize_weight",
+    "quantized_linear",
     "rebuild_padding",
     "rejection_top_p_sampling",
     "sample",
@@ -86,5 +91,5 @@ __all__ = [
     "verify_drafts",
 ]
 
-for _name in __all__:
+for _name in filter(str.islower, __all__):
     _keep_from_rewriting(globals()[_name])

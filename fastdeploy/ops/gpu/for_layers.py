@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from ..._binding import Tensor, call
 from ..._checks import check_choice
+from ..._quantized_weight import QuantizedWeight
 
 # In the order of Activation in csrc/ops/layers/activate.h.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
@@ -86,6 +87,11 @@ def panel_linear(x: Tensor, weight: Tensor, out_features: int) -> Tensor:
 def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tensor:
     """`embedding_gather` in a table of `rows` that is stored as panels, in float32."""
     return call("panel_rows", ids, panels, rows, vocab_start)[0]
+
+
+def quantized_rows(ids: Tensor, table: QuantizedWeight, vocab_start: int, like: Tensor) -> Tensor:
+    """`embedding_gather` in a table whose rows are its outputs, in the dtype of `like`."""
+    return call("quantized_rows", ids, *table, vocab_start, like)[0]
 
 
 def rescale(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..._binding import Tensor, call
+from ..._quantized_weight import QuantizedWeight
 from .for_layers import activation_number
 
 
@@ -39,8 +40,8 @@ def moe_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
     *,
     activation: str = "silu",
     addend: Tensor | None = None,
@@ -55,7 +56,8 @@ def moe_experts(
         experts: int32 or int64 [T, k], with at most 2^24 entries. An expert of -1 adds nothing.
         weights: [T, k] floats.
         gate_up: [E, 2 * F, D]. The halves of `gate_up[e] @ x` are `gate` and `up`.
-        down: [E, D, F].
+        down: [E, D, F]. Either may be a stack of quantized matrices, which is multiplied as in
+            `quantized_linear`.
         activation: "silu", "gelu", "gelu_tanh", "relu" or "squared_relu".
         addend: [T, D] in the dtype of `x`, such as a shared expert's output. It is added.
 
@@ -70,4 +72,10 @@ def moe_experts(
         [[3.0, 3.0, 3.0]]
     """
     kind = activation_number("moe_experts", activation)
-    return call("moe_experts", x, experts, weights, gate_up, down, kind, addend)[0]
+    matrices = *_fields(gate_up), *_fields(down)
+    return call("moe_experts", x, experts, weights, kind, addend, *matrices)[0]
+
+
+def _fields(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
+    absent = (None,) * (len(QuantizedWeight._fields) - 1)
+    return weight if isinstance(weight, QuantizedWeight) else (weight, *absent)

@@ -1,0 +1,113 @@
+"""The forms in which a device holds a matrix of [outputs, inputs], or a stack of such."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._binding import Tensor
+from ..devices import Device, mapped
+from ..ops.gpu import QuantizedWeight, embedding_gather, linear, quantized_linear
+from ..ops.gpu.for_layers import panel_linear, panel_rows, quantized_rows
+from ._levels import Levels
+from ._panels import from_panels, to_panels
+
+# On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
+# A recorded program has only our ops, whatever its number of rows.
+MOST_OWN_ROWS = 64
+
+
+class Matrix(ABC):
+    stored: Any  # as `moe_experts` takes it
+
+    def __init__(self, device: Device, dtype: str) -> None:
+        self._device, self._dtype = device, dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return matrix_of, (self.source(), self._device, self._dtype)
+
+    def source(self) -> NDArray[Any] | QuantizedWeight:
+        """A copy of what it was made from."""
+        return self.read()
+
+    @abstractmethod
+    def read(self) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def multiply(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def look_up(self, ids: Tensor, first_id: int) -> Tensor: ...
+
+
+class _OnGpu(Matrix):
+    def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
+        super().__init__(device, dtype)
+        self.stored = device.upload(by_output, dtype)
+
+    def read(self) -> NDArray[Any]:
+        return self._device.download(self.stored)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if x.shape[0] > MOST_OWN_ROWS:
+            return self._device.multiply_on_gpu(x, self.stored)
+        return linear(x, self.stored, transposed=True)
+
+    def look_up(self, ids: Tensor, first_id: int) -> Tensor:
+        return embedding_gather(ids, self.stored, first_id)
+
+
+class _Panels(Matrix):
+    """It keeps 16-bit values in 16 bits, and computes in float32."""
+
+    def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
+        super().__init__(device, dtype)
+        self.stored, self._outputs = device.wrap(to_panels(by_output)), by_output.shape[-2]
+
+    def read(self) -> NDArray[Any]:
+        return from_panels(self._device.download(self.stored), self._outputs)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return panel_linear(x, self.stored, self._outputs)
+
+    def look_up(self, ids: Tensor, first_id: int) -> Tensor:
+        return panel_rows(ids, self.stored, self._outputs, first_id)
+
+
+class _Quantized(Matrix):
+    def __init__(self, weight: QuantizedWeight, device: Device, dtype: str) -> None:
+        super().__init__(device, dtype)
+        self.stored = _with_tensors(weight, self._place)
+        self._like = device.empty([1], dtype)
+
+    def _place(self, array: NDArray[Any]) -> Tensor:
+        if self._device.is_gpu:
+            return self._device.upload(array)
+        np.copyto(copy := mapped(array.shape, array.dtype, huge_pages=True), array)
+        return self._device.wrap(copy)
+
+    def source(self) -> QuantizedWeight:
+        return _with_tensors(self.stored, self._device.download)
+
+    def read(self) -> NDArray[Any]:
+        return Levels.unpack(self.source()).values()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return quantized_linear(x, self.stored)
+
+    def look_up(self, ids: Tensor, first_id: int) -> Tensor:
+        return quantized_rows(ids, self.stored, first_id, self._like)
+
+
+def _with_tensors(weight: QuantizedWeight, convert: Any) -> QuantizedWeight:
+    return weight._make(each if isinstance(each, int | None) else convert(each) for each in weight)
+
+
+def matrix_of(source: NDArray[Any] | QuantizedWeight, device: Device, dtype: str) -> Matrix:
+    """In the form that the device's product reads fastest. `source` is of NumPy's arrays."""
+    if isinstance(source, QuantizedWeight):
+        return _Quantized(source, device, dtype)
+    return (_OnGpu if device.is_gpu else _Panels)(source, device, dtype)
