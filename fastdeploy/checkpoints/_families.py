@@ -8,6 +8,7 @@ from dataclasses import replace
 from ._experts import ErnieExperts, GraniteLayers, QwenExperts
 from ._family import (
     ATTENTION,
+    MIXER,
     MLP,
     MOE,
     Family,
@@ -77,6 +78,7 @@ _ATTENTION_BIAS = Option("add_attention_bias", "attention_bias", False)
 _MLP_BIAS = Option("add_bias_linear", "mlp_bias", False)
 _TIME_STEP_LIMIT = Option("mamba_dt_limit", "time_step_limit", (0.0, math.inf), tuple)
 _NO_WINDOW = {"sliding_window": (None,)}
+_DEPTHWISE = {f"{MIXER}.conv1d.weight": 1}
 
 
 _LLAMA = like_llama(
@@ -237,6 +239,7 @@ _GRANITE_HYBRID = like_llama(
     },
     supported={"hidden_act": ("silu", "swish"), **_NO_WINDOW},
     aliases={"layer_types": "layers_block_type"},
+    unit_axes=_DEPTHWISE,
     imposes_tokenizer=True,
 )
 
@@ -253,6 +256,7 @@ _ERNIE_MOE = like_llama(
     fixed={"rotary_interleaved": True, "moe_router_enable_expert_bias": True},
     supported={"use_bias": (False,), "moe_norm_min": (1e-12,), **_NO_WINDOW},
     aliases={"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"},
+    unit_axes={f"{MOE}.e_score_correction_bias": 0},
     imposes_tokenizer=True,
 )  # fmt: skip
 
@@ -343,6 +347,7 @@ _NEMOTRON_H = Family(
         "use_conv_bias": "mamba_conv_bias",
         "time_step_limit": "mamba_dt_limit",
     },
+    unit_axes=_DEPTHWISE,
 )
 
 _MAMBA2 = Family(
@@ -362,6 +367,7 @@ _MAMBA2 = Family(
     # A Mamba state has no length, so this bounds only how long a request may run.
     fixed={"normalization": "RMSNorm", "max_sequence_length": 2**20},
     supported={"hidden_act": ("silu", "swish"), "rms_norm": (True,)},
+    unit_axes=_DEPTHWISE,
     tokenizer_class="GPTNeoXTokenizer",
 )
 

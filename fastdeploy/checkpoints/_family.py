@@ -8,6 +8,10 @@ from typing import Any
 
 from ._options import Choice, Nullable, Option, Rule, Size
 
+ATTENTION, MIXER, MLP, MOE = (
+    f"decoder.layers.{{}}.{key}" for key in ("self_attention", "mixer", "mlp", "moe")
+)
+
 
 @dataclass(frozen=True)
 class Family:
@@ -15,7 +19,9 @@ class Family:
     Attributes:
         architecture, prefix: transformers' class, and what it puts before its tensors' names.
         modules: From our modules to theirs, with {} for a layer's index and {expert} for an
-            expert's. Several of theirs are joined along the outputs.
+            expert's. A tuple names the one that holds each section of our outputs.
+        interleaved: Their modules that hold several sections head by head, and not one by one.
+        unit_axes: By our name of a weight, where they store it with one more axis, of size 1.
         fixed: Fields that its configs have no option for.
         supported: The values that we implement of each other option that changes the results.
         aliases: A second name of an option, which wins where it is given.
@@ -29,6 +35,8 @@ class Family:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     supported: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
+    interleaved: Sequence[str] = ()
+    unit_axes: Mapping[str, int] = field(default_factory=dict)
     stores_in_by_out: bool = False
     tokenizer_class: str | None = None
     imposes_tokenizer: bool = False
@@ -52,12 +60,9 @@ def qkv_modules(attention: str) -> tuple[str, ...]:
 
 
 def mixer_modules(name: str, norm: str) -> dict[str, str]:
-    ours, theirs = "decoder.layers.{}.mixer", f"layers.{{}}.{name}"
+    ours, theirs = MIXER, f"layers.{{}}.{name}"
     parts = "", ".in_proj", ".conv1d", ".norm", ".out_proj"
     return {f"{ours}.input_norm": f"layers.{{}}.{norm}"} | {ours + p: theirs + p for p in parts}
-
-
-ATTENTION, MLP, MOE = (f"decoder.layers.{{}}.{key}" for key in ("self_attention", "mlp", "moe"))
 
 
 _LLAMA_MODULES: Mapping[str, str | tuple[str, ...]] = {

@@ -29,7 +29,7 @@ _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
 # layers that predict further tokens.
 _SKIPPED = re.compile(
     r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector|mtp(_\w+)?)\."
+    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|mtp(_\w+)?)\."
 )
 _COMPARED_AT_A_TIME = 1 << 20
 

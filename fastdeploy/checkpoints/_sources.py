@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._tensor_files import TensorFiles
-from ..network import Model, Weight, attention_head_dim, kv_heads
+from ..network import Model, Sections, Weight
 from ._family import Family
 
 HEAD = "lm_head.weight"
@@ -21,7 +21,8 @@ HEAD = "lm_head.weight"
 @dataclass(frozen=True)
 class Source:
     weight: Weight
-    shapes: dict[str, list[int]]  # of the stored tensors, which are joined along their first axis
+    shapes: dict[str, list[int]]  # of the stored tensors
+    runs: list[tuple[str, range]]  # of their first axes, in the order in which they are joined
     is_transposed: bool
 
     def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
@@ -39,25 +40,25 @@ class Source:
             if rows
         ]
         whole = _join(blocks, 0)
-        if whole.dtype == np.float64:
-            whole = whole.astype(np.float32)
         if len(weight.shape) == 1:
             return whole.ravel()
         return whole.T if self.is_transposed else whole.reshape(len(whole), -1)
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """The whole weight, as the tensors that are stored."""
-        ends = list(itertools.accumulate(shape[0] for shape in self.shapes.values()))
+        ends = list(itertools.accumulate(len(rows) for _, rows in self.runs))
         parts = np.split(array.T if self.is_transposed else array, ends[:-1])
-        named = zip(self.shapes.items(), parts, strict=True)
-        return {name: np.ascontiguousarray(part).reshape(shape) for (name, shape), part in named}
+        tensors = {name: np.empty(shape, array.dtype) for name, shape in self.shapes.items()}
+        for (name, rows), part in zip(self.runs, parts, strict=True):
+            tensors[name][rows.start : rows.stop] = part.reshape(-1, *self.shapes[name][1:])
+        return tensors
 
     def _stored_rows(self, spans: list[range]) -> Iterator[tuple[str, range]]:
         for span in spans:
             start = 0
-            for name, (count, *_) in self.shapes.items():
-                yield name, range(count)[max(span.start - start, 0) : max(span.stop - start, 0)]
-                start += count
+            for name, rows in self.runs:
+                yield name, rows[max(span.start - start, 0) : max(span.stop - start, 0)]
+                start += len(rows)
 
 
 @dataclass(frozen=True)
@@ -106,21 +107,18 @@ def _merged(spans: Any) -> list[range]:
 
 
 def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
-    if len(parts) == 1:
-        return parts[0]
-    is_mixed = len({part.dtype for part in parts}) > 1
-    return np.concatenate([part.astype(np.float32) for part in parts] if is_mixed else parts, axis)
+    """In the parts' dtype if they share one of 32 bits or fewer, and otherwise in float32."""
+    if len({part.dtype for part in parts}) > 1 or parts[0].dtype == np.float64:
+        parts = [part.astype(np.float32) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
 def sources_of(
     model: Model, family: Family
 ) -> dict[str, Source | StackedSource | WholeStackSource]:
     """By our names. The stored names lack the family's prefix."""
-    key_rows = kv_heads(model.config) * attention_head_dim(model.config)
     return {
-        name: _stack_of(name, weight, family)
-        if len(weight.shape) == 3
-        else _source_of(name, weight, family, key_rows)
+        name: (_stack_of if len(weight.shape) == 3 else _source_of)(name, weight, family)
         for name, _, _, weight in model.named_weights()
     }
 
@@ -133,30 +131,40 @@ def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource | Whol
     return WholeStackSource(weight, *experts[0].shapes)
 
 
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".{}.", name)
+
+
 def _their_module(name: str, family: Family) -> str | tuple[str, ...]:
-    return family.modules[re.sub(r"\.\d+\.", ".{}.", name.rpartition(".")[0])]
+    return family.modules[_in_any_layer(name.rpartition(".")[0])]
 
 
-def _source_of(
-    name: str, weight: Weight, family: Family, key_rows: int = 0, expert: int = 0
-) -> Source:
+def _source_of(name: str, weight: Weight, family: Family, expert: int = 0) -> Source:
     (module, _, leaf), shape = name.rpartition("."), list(weight.shape)
     if module == "output_layer":
-        return Source(weight, {HEAD: shape}, False)
-    theirs = _their_module(name, family)
-    layer = re.findall(r"\.(\d+)\.", module)
-    modules = [theirs] if isinstance(theirs, str) else theirs
-    names = [f"{each.format(*layer, expert=expert)}.{leaf}" for each in modules]
-
+        return Source(weight, {HEAD: shape}, [(HEAD, range(shape[0]))], False)
     is_transposed = weight.output_axis == 1 and not family.stores_in_by_out
     if is_transposed:
         shape.reverse()
-    if name.endswith("conv1d.weight"):
-        shape.insert(1, 1)
-    if name.endswith("e_score_correction_bias"):
-        shape.insert(0, 1)
-    rows = [shape[0] // len(names)] * len(names)
-    if len(names) == 3:  # queries, keys and values
-        rows = [shape[0] - 2 * key_rows, key_rows, key_rows]
-    shapes = {name: [count, *shape[1:]] for name, count in zip(names, rows, strict=True)}
-    return Source(weight, shapes, is_transposed)
+    if (axis := family.unit_axes.get(_in_any_layer(name))) is not None:
+        shape.insert(axis, 1)
+
+    theirs = _their_module(name, family)
+    if isinstance(theirs, str):
+        theirs, sections = (theirs,), Sections(shape[:1])
+    else:
+        sections = weight.sections or Sections([shape[0] // len(theirs)] * len(theirs))
+    layer, shapes, runs = re.findall(r"\.(\d+)\.", module), {}, []
+    for place, each in enumerate(theirs):
+        sizes = [size for other, size in zip(theirs, sections.sizes, strict=True) if other == each]
+        stored = f"{each.format(*layer, expert=expert)}.{leaf}"
+        shapes[stored] = [sum(sizes), *shape[1:]]
+        groups = sections.heads if each in family.interleaved else 1
+        runs += [(stored, rows) for rows in _rows_of(theirs[:place].count(each), sizes, groups)]
+    return Source(weight, shapes, runs, is_transposed)
+
+
+def _rows_of(section: int, sizes: list[int], groups: int) -> list[range]:
+    """In a tensor of `groups` equal runs, each of which has a piece of every section in turn."""
+    first, count = sum(sizes[:section]) // groups, sizes[section] // groups
+    return [range(start, start + count) for start in range(first, sum(sizes), sum(sizes) // groups)]

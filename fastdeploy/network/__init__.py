@@ -13,7 +13,7 @@ from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
 from ._model import BRANCHES, Model, ModelSpec, prepared
 from ._panels import narrowest_dtype
-from ._part import Part, Start, Weight
+from ._part import Part, Sections, Start, Weight
 from ._pattern import layer_pattern
 from ._rotary import SCALING_KEYS
 from ._step import Caches, Step
@@ -21,7 +21,8 @@ from ._step import Caches, Step
 __all__ = [
     "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
     "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Linear", "MambaMixer",
-    "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "SelfAttention", "Stack",
-    "Start", "Step", "Table", "TransformerConfig", "Weight", "attention_head_dim", "expert_width",
-    "kv_heads", "layer_pattern", "mamba_heads", "mlp_width", "narrowest_dtype", "prepared",
+    "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections", "SelfAttention",
+    "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight", "attention_head_dim",
+    "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width", "narrowest_dtype",
+    "prepared",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from ..ops.gpu.for_layers import norm_heads, split_heads
 from ._branch import Branch, CacheShapes, Norm
 from ._config import TransformerConfig, attention_head_dim, kv_heads
 from ._matrices import Projection, with_bias
+from ._part import Sections
 from ._step import Step
 
 
@@ -49,8 +50,8 @@ class SelfAttention(Branch):
             own(keys, size, heads * size),
             own(keys, size, (heads + keys) * size),
         ]
-        width = (heads + 2 * keys) * size
-        self.qkv_proj = self.first_projection(width, spans, bias or config.add_qkv_bias)
+        sections = Sections([heads * size, keys * size, keys * size])
+        self.qkv_proj = self.first_projection(sections, spans, bias or config.add_qkv_bias)
         self.out_proj = self.last_projection(heads * size, bias)
 
     @staticmethod

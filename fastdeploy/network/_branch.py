@@ -9,7 +9,7 @@ from ..devices import Ranks
 from ..ops.gpu.for_layers import add_norm, rescale
 from ._config import TransformerConfig, ranks_of
 from ._matrices import Linear, Projection, Table, with_bias
-from ._part import ONES, ZEROS, Part, Start, Weight
+from ._part import ONES, ZEROS, Part, Sections, Start, Weight
 
 # The shape of each tensor in a branch's cache, and its dtype if that is not the model's.
 CacheShapes: TypeAlias = list[tuple[list[int], str | None]]
@@ -91,11 +91,13 @@ class Branch(Part):
         return Start("normal", 0.0, self.config.init_method_std / branches**0.5)
 
     def first_projection(
-        self, width: int, columns: list[range], has_bias: bool, start: Start | None = None
+        self, sections: Sections, columns: list[range], has_bias: bool, start: Start | None = None
     ) -> Linear:
-        shape, dtype = (self.config.hidden_size, width), self.config.params_dtype
+        shape, dtype = (self.config.hidden_size, sum(sections.sizes)), self.config.params_dtype
         start = start or self.first_start()
-        return Linear(shape, dtype, start, self.ranks, has_bias=has_bias, columns=columns)
+        return Linear(
+            shape, dtype, start, self.ranks, has_bias=has_bias, columns=columns, sections=sections
+        )
 
     def last_projection(self, width: int, has_bias: bool, branches_per_layer: int = 2) -> Linear:
         shape, start = (width, self.config.hidden_size), self.last_start(branches_per_layer)

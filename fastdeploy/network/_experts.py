@@ -10,7 +10,7 @@ from ._branch import Branch, table
 from ._config import TransformerConfig
 from ._matrices import Projection, Stack
 from ._mlp import mlp_width
-from ._part import Weight
+from ._part import Sections, Weight
 from ._step import Step
 
 
@@ -35,7 +35,9 @@ class MixtureOfExperts(Branch):
         self.down = Stack((count, size, width), dtype, last, self._halves(width)[:1], 2)
         self.shared_up = self.shared_down = None
         if shared := config.moe_shared_expert_intermediate_size:
-            self.shared_up = self.first_projection(2 * shared, self._halves(shared), False)
+            self.shared_up = self.first_projection(
+                Sections([shared] * 2), self._halves(shared), False
+            )
             self.shared_down = self.last_projection(shared, False)
 
     def _halves(self, width: int) -> list[range]:

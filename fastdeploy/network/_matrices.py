@@ -12,7 +12,7 @@ from ..devices import Device, Ranks
 from ..ops.gpu import embedding_gather, linear
 from ..ops.gpu.for_layers import panel_linear, panel_rows, rescale
 from ._panels import from_panels, to_panels
-from ._part import Part, Start, Weight
+from ._part import Part, Sections, Start, Weight
 
 # A matrix product, and its bias if it has one. The op that reads the product adds the bias.
 Projection: TypeAlias = tuple[Tensor, Tensor | None]
@@ -92,11 +92,13 @@ class Linear(_Product):
         *,
         has_bias: bool,
         columns: Sequence[range] | None = None,
+        sections: Sections | None = None,
     ) -> None:
         spans, axis = (columns, 1) if columns else ([ranks.share_of(shape[0])], 0)
-        super().__init__(ranks, Weight(shape, dtype, start, spans, axis, output_axis=1))
+        super().__init__(ranks, Weight(shape, dtype, start, spans, axis, 1, sections))
         self.is_summed = columns is None
-        self.add_weight("bias", Weight(shape[1:], dtype, spans=columns) if has_bias else None)
+        bias = Weight(shape[1:], dtype, spans=columns, sections=sections)
+        self.add_weight("bias", bias if has_bias else None)
 
     def forward(self, x: Tensor) -> Projection:
         product = self.multiply(x)

@@ -11,7 +11,7 @@ from ..ops.gpu.for_layers import decay_rates
 from ._branch import Branch, CacheShapes
 from ._config import TransformerConfig, quotient
 from ._matrices import MOST_OWN_ROWS, Projection, with_bias
-from ._part import ONES, Part, Start, Weight
+from ._part import ONES, Part, Sections, Start, Weight
 from ._step import Step
 
 # The length of the chunks in which a GPU scans a long prompt.
@@ -75,7 +75,8 @@ class MambaMixer(Branch):
 
         spans = [own(inner), *own_channels(inner), own(heads, start=inner + channels)]
         by_fan_in = _by_fan_in(config.hidden_size)
-        self.in_proj = self.first_projection(inner + channels + heads, spans, bias, by_fan_in)
+        sections = Sections([inner, inner, states, states, heads])
+        self.in_proj = self.first_projection(sections, spans, bias, by_fan_in)
         self.conv1d = CausalConv(config, channels, own_channels(0))
         self.norm = GatedNorm(config, inner, [own(inner)])
         self.out_proj = self.last_projection(inner, bias, branches_per_layer=1)

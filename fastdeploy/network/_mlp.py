@@ -7,6 +7,7 @@ from ..ops.gpu.for_layers import activate
 from ._branch import Branch
 from ._config import TransformerConfig
 from ._matrices import Projection
+from ._part import Sections
 from ._step import Step
 
 
@@ -20,7 +21,7 @@ class MLP(Branch):
         width, bias = mlp_width(config), config.add_bias_linear
         self.activation, self.gated = config.activation_func, config.gated_linear_unit
         columns = [self.ranks.share_of(width, start=half * width) for half in range(1 + self.gated)]
-        self.up_proj = self.first_projection(len(columns) * width, columns, bias)
+        self.up_proj = self.first_projection(Sections([width] * len(columns)), columns, bias)
         self.down_proj = self.last_projection(width, bias)
 
     @staticmethod

@@ -21,6 +21,13 @@ class Start(NamedTuple):
 ZEROS, ONES = Start(), Start(first=1.0)
 
 
+class Sections(NamedTuple):
+    """The outputs of a fused projection, such as queries, keys and values, one after the other."""
+
+    sizes: Sequence[int]
+    heads: int = 1  # by which a checkpoint may interleave them
+
+
 @dataclass(frozen=True)
 class Weight:
     """A weight as a state dict has it, when one rank holds it all.
@@ -29,6 +36,7 @@ class Weight:
         spans: The runs along `axis` that this rank holds. None is all of it.
         output_axis: For a matrix, the axis that runs over its product's outputs. In a stack of
             matrices it is -2.
+        sections: For a checkpoint that stores them apart. If None, they are of one size.
     """
 
     shape: tuple[int, ...]
@@ -37,6 +45,7 @@ class Weight:
     spans: Sequence[range] | None = None
     axis: int = 0
     output_axis: int | None = None
+    sections: Sections | None = None
 
 
 class Part:
