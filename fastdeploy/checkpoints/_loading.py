@@ -17,11 +17,13 @@ from .._checks import check_choice
 from .._tensor_files import TensorFiles
 from ..devices import Device
 from ..network import DTYPES, Model, ModelSpec
+from ..ops.gpu import QuantizedWeight
 from ._checkpoint import Checkpoint
 from ._configs import read_config
 from ._families import FAMILIES
 from ._family import Family
 from ._options import Config, given
+from ._quantizing import QUANTIZATIONS, Quantizer
 from ._sources import HEAD, sources_of
 
 _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
@@ -43,15 +45,24 @@ def spec_of(checkpoint: Checkpoint) -> ModelSpec:
 
 @contextlib.contextmanager
 def open_model(
-    checkpoint: Checkpoint, device: Device, dtype: str, num_ranks: int, agreement: Any
-) -> Iterator[tuple[Model, Callable[[str], NDArray[Any]]]]:
+    checkpoint: Checkpoint,
+    device: Device,
+    dtype: str,
+    num_ranks: int,
+    agreement: Any,
+    quantization: str | None = None,
+) -> Iterator[tuple[Model, Callable[[str], NDArray[Any] | QuantizedWeight]]]:
     """A model without arrays, and a function that reads this rank's share of each by its name.
 
     `agreement` is the `first_agreement` of the ranks, which the caller has entered.
     """
+    if quantization is not None:
+        check_choice("quantization", quantization, QUANTIZATIONS)
     spec, dtype = spec_of(checkpoint), _choose_dtype(dtype, checkpoint.config, device)
     checksum = zlib.crc32(repr(checkpoint.config).encode(errors="replace"))
-    agreement.require_same(**{"the checksum of config.json": checksum, "dtype": dtype})
+    agreement.require_same(
+        **{"the checksum of config.json": checksum}, dtype=dtype, quantization=quantization
+    )
     config = dataclasses.replace(
         spec.config,
         params_dtype=dtype,
@@ -67,12 +78,15 @@ def open_model(
     sources = sources_of(model, family)
     wanted = {name: shape for source in sources.values() for name, shape in source.shapes.items()}
     _check_inventory(checkpoint.name, wanted, stored, tensors)
+    quantizer = Quantizer(model, quantization, tensors, stored) if quantization else None
 
     # It appears only on a terminal, once loading proves slow.
     with tqdm(desc="Loading", total=len(sources), delay=2, disable=None, leave=False) as bar:
 
-        def read(name: str) -> NDArray[Any]:
+        def read(name: str) -> NDArray[Any] | QuantizedWeight:
             bar.update()
+            if quantizer and name in quantizer.bits:
+                return quantizer.read(name, sources[name])
             return sources[name].read(tensors, stored)
 
         yield model, read

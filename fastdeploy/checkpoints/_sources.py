@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,19 +86,29 @@ class WholeStackSource:
 
     weight: Weight
     name: str
+    expert: int | None = None  # if given, only its matrix is read
 
     @property
     def shapes(self) -> dict[str, list[int]]:
         return {self.name: list(self.weight.shape)}
 
+    @property
+    def experts(self) -> list[WholeStackSource]:
+        return [replace(self, expert=index) for index in range(self.weight.shape[0])]
+
     def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
-        before = map(range, self.weight.shape[: self.weight.axis])
-        runs = [*([whole] for whole in before), _merged(self.weight.spans)]
-        blocks = [files.read(full_names[self.name], *run) for run in itertools.product(*runs)]
-        return _join(blocks, self.weight.axis)
+        runs = [[range(size)] for size in self.weight.shape[: self.weight.axis]]
+        if self.expert is not None:
+            runs[0] = [range(self.expert, self.expert + 1)]
+        places = itertools.product(*runs, _merged(self.weight.spans))
+        stack = _join([files.read(full_names[self.name], *at) for at in places], self.weight.axis)
+        return stack if self.expert is None else stack[0]
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
         return {self.name: np.ascontiguousarray(array)}
+
+
+AnySource: TypeAlias = Source | StackedSource | WholeStackSource
 
 
 def _merged(spans: Any) -> list[range]:
@@ -113,9 +123,7 @@ def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
-def sources_of(
-    model: Model, family: Family
-) -> dict[str, Source | StackedSource | WholeStackSource]:
+def sources_of(model: Model, family: Family) -> dict[str, AnySource]:
     """By our names. The stored names lack the family's prefix."""
     return {
         name: (_stack_of if len(weight.shape) == 3 else _source_of)(name, weight, family)

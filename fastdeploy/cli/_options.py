@@ -97,6 +97,7 @@ _ENGINE: Flags = {
     "framework": {"choices": ["paddle", "torch", "numpy"], "help": "default: numpy on one CPU"},
     "device": {"help": "cpu, cuda or cuda:N"},
     "dtype": {"choices": ["auto", "float32", "float16", "bfloat16"]},
+    "quantization": {"choices": ["wint8", "wint4"], "help": "round the weights to 8 or 4 bits"},
     "max_num_seqs": {"type": int, "help": "sequences that run at once (default 8)"},
     "max_num_batched_tokens": {"type": int, "help": "the most tokens in a step"},
     "num_cache_tokens": {"type": int, "help": "the most tokens that the cache holds"},

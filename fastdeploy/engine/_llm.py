@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..checkpoints import Checkpoint
 
 _DRAFTS_FROM_A_MODEL = 3
-_FOR_CHECKPOINTS = "paddle", None, "auto", None, 1  # their defaults
+_FOR_CHECKPOINTS = "paddle", None, "auto", None, None, 1  # their defaults
 # For making a shared loop. By process, since a child would wait for ever for its parent's.
 _locks: dict[int, threading.RLock] = {}
 
@@ -57,6 +57,8 @@ class LLM:
         draft_model: A smaller checkpoint with the same vocabulary, to make the guesses. Without
             one they come from repeats in each request's own text.
         dtype: As for `fastdeploy.models.load_pretrained`.
+        quantization: "wint8" or "wint4", to round the checkpoint's matrices to 8 or 4 bits as they
+            are loaded. A checkpoint that is already quantized needs no option.
         revision: A branch, tag or commit of a model on the hub.
         tensor_parallel_size: Split the model over this many processes of
             `paddle.distributed.launch`, each of which makes the same calls.
@@ -83,6 +85,7 @@ class LLM:
         enforce_eager: bool = False,
         draft_model: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
+        quantization: str | None = None,
         revision: str | None = None,
         tensor_parallel_size: int = 1,
     ) -> None:
@@ -111,10 +114,11 @@ class LLM:
             else _checkpoints().Checkpoint(tokenizer, needs="tokenizer.json")
         )
         if isinstance(model, Model):
-            if (framework, device, dtype, revision, tensor_parallel_size) != _FOR_CHECKPOINTS:
+            given = framework, device, dtype, quantization, revision, tensor_parallel_size
+            if given != _FOR_CHECKPOINTS:
                 raise ValueError(
-                    "framework, device, dtype, revision and tensor_parallel_size say how to load a "
-                    "checkpoint, and this model has its own"
+                    "framework, device, dtype, quantization, revision and tensor_parallel_size say "
+                    "how to load a checkpoint, and this model has its own"
                 )
             place, dtype = model.device, model.dtype
         else:
@@ -125,7 +129,7 @@ class LLM:
             PromptReader(_checkpoints().spec_of(checkpoint), text, use_generation_config)
         self._draft_model = None if draft_model is None else _load_draft(draft_model, place, dtype)
         if not isinstance(model, Model):
-            model = _load(checkpoint, place, dtype, tensor_parallel_size)
+            model = _load(checkpoint, place, dtype, tensor_parallel_size, quantization)
         self._use(model, text, use_generation_config)
         self.tokenizer = self._reader.tokenizer
 
@@ -283,10 +287,13 @@ def _checkpoint_of(name: Any, revision: str | None = None) -> Checkpoint:
     return name if isinstance(name, kind) else kind(name, revision)
 
 
-def _load(checkpoint: Checkpoint, device: Device, dtype: str, num_ranks: int = 1) -> Model:
+def _load(
+    source: Checkpoint, device: Device, dtype: str, ranks: int = 1, quantization: str | None = None
+) -> Model:
+    open_model = _checkpoints().open_model
     with (
-        first_agreement("LLM", num_ranks) as agreement,
-        _checkpoints().open_model(checkpoint, device, dtype, num_ranks, agreement) as (model, read),
+        first_agreement("LLM", ranks) as agreement,
+        open_model(source, device, dtype, ranks, agreement, quantization) as (model, read),
     ):
         model.load(device, read)
     return model
