@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks import llama_cpp
 from benchmarks.harness import OURS, Row, seconds, table_of_rows
-from benchmarks.models import MODELS, TEXT, folder_of
+from benchmarks.models import MODELS, TEXT, folder_of, weight_bytes
 from benchmarks.steps import Steps, our_steps, transformers_steps
 from fastdeploy import LLM
 from fastdeploy._binding import dlpack
@@ -35,12 +35,31 @@ class Case(NamedTuple):
     decode_goal: float | None = None
 
 
-CASES = {
-    "1": Case(1, 32, 1, decode_goal=0.95),
+class Weights(NamedTuple):
+    options: dict[str, Any]  # for LLM
+    forms: list[str]  # llama.cpp's equals
+    cases: dict[str, Case]
+
+
+_SIXTEEN_BITS = {
+    "1": Case(1, 32, 1, decode_goal=1),
     "4": Case(4, 32, 1, decode_goal=1.3),
     "16": Case(16, 32, 1, decode_goal=1.15),
     "512": Case(1, 512, 3, prefill_goal=1.1),
     "4096": Case(1, 4096, 1, prefill_goal=1.1, decode_goal=0.95),
+}
+_QUANTIZED = {
+    "1": Case(1, 32, 1, decode_goal=1.1),  # or within 1.1x of one read of the weights
+    "4": Case(4, 32, 1, decode_goal=1.2),
+    "16": Case(16, 32, 1, decode_goal=1.2),
+    "512": Case(1, 512, 3, prefill_goal=1.2),
+}
+WEIGHTS = {
+    "16": Weights({}, ["float16", "bfloat16"], _SIXTEEN_BITS),
+    # Its prefills should also be level with those of transformers in bfloat16.
+    "bfloat16": Weights({"dtype": "bfloat16"}, ["bfloat16"], _SIXTEEN_BITS),
+    "wint8": Weights({"quantization": "wint8"}, ["Q8_0"], _QUANTIZED),
+    "wint4": Weights({"quantization": "wint4"}, ["Q4_0"], _QUANTIZED),
 }
 
 
@@ -91,12 +110,11 @@ def _row(title: str, tokens: int, times: dict[str, list[float]], goal: float) ->
 
 def load_peers(folder: Path, args: argparse.Namespace) -> dict[str, Steps]:
     peers: dict[str, Steps] = {}
-    for dtype in ["float16", "bfloat16"] * bool(args.llama):
-        if not (path := args.out / f"{args.model}-{dtype}.gguf").exists():
-            llama_cpp.write_gguf(folder, path, dtype)
+    for form in WEIGHTS[args.weights].forms * bool(args.llama):
+        path = llama_cpp.gguf_of(args.llama, folder, form, args.out / args.model)
         steps = llama_cpp.Model(args.llama, path).steps
         for flash in False, True:
-            name = f"{LLAMA} {dtype}{', flash' * flash}"
+            name = f"{LLAMA} {form}{', flash' * flash}"
             peers[name] = functools.partial(steps, threads=args.threads, flash=flash)
     for dtype in args.transformers:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
@@ -106,8 +124,9 @@ def load_peers(folder: Path, args: argparse.Namespace) -> dict[str, Steps]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="135m", help="1b is random")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--model", choices=MODELS, default="135m", help="the others are random")
+    parser.add_argument("--weights", choices=WEIGHTS, default="16")
+    parser.add_argument("--only", nargs="+", choices=_SIXTEEN_BITS, help="batches and prompts")
     parser.add_argument("--threads", type=int, default=1, help="for every contender")
     parser.add_argument("--steps", type=int, default=24, help="decode steps to time")
     parser.add_argument("--llama", type=Path, help="a folder that scripts/build_llama made")
@@ -127,21 +146,23 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
 
     folder = folder_of(args.model, args.out)
-    llm, peers = LLM(folder, device="cpu", max_num_seqs=16), load_peers(folder, args)
-    if llm.tokenizer:  # a random model's tokens are near ties
+    options, _, cases = WEIGHTS[args.weights]
+    llm, peers = LLM(folder, device="cpu", max_num_seqs=16, **options), load_peers(folder, args)
+    if llm.tokenizer and not options:  # a random model's tokens are near ties
         check_tokens(llm, peers, llm.tokenizer.encode(TEXT).ids)
-    weights = torch.from_numpy(
-        np.ones((folder / "model.safetensors").stat().st_size // 4, np.float32)
-    )
+    size = weight_bytes(folder, options.get("quantization"))
+    weights = torch.from_numpy(np.ones(size // 4, np.float32))
     contenders: dict[str, Steps] = {OURS: functools.partial(our_steps, llm), **peers}
     rows = [
         row
-        for name in args.only
-        for row in time_case(CASES[name], contenders, weights.sum, args.steps)
+        for name, case in cases.items()
+        if name in (args.only or cases)
+        for row in time_case(case, contenders, weights.sum, args.steps)
     ]
     title = f"Medians. Threads: {args.threads}. Kernels: {dlpack.active_isa()}."
     report = f"{title}\n\n{table_of_rows(rows)}"
-    (args.out / f"generation-{args.model}-{args.threads}.md").write_text(report, encoding="utf-8")
+    name = f"generation-{args.model}-{args.weights}-{args.threads}.md"
+    (args.out / name).write_text(report, encoding="utf-8")
     print(report)
 
 

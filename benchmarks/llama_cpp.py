@@ -9,8 +9,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+_FILE_TYPES = {"Q4_0": 2, "Q8_0": 7, "Q4_K_M": 15}
 
 
 @functools.cache
@@ -25,16 +29,19 @@ def shim(prefix: Path, source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
-    """A Llama checkpoint in "float16" or "bfloat16", with no tokenizer."""
+def write_gguf(checkpoint: Path, path: Path, dtype: str, with_tokenizer: bool = False) -> None:
+    """A checkpoint in "float16" or "bfloat16". Only llama-server needs the tokenizer."""
     import gguf
 
     from fastdeploy._tensor_files import TensorFiles
 
     config = json.loads((checkpoint / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    kind = config["model_type"]  # it has the same names for the three that we time
+    writer = gguf.GGUFWriter(path, kind)
+    writer.add_tokenizer_model("gpt2" if with_tokenizer else "none")
+    if with_tokenizer:
+        _add_smollm_tokenizer(writer, checkpoint)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -42,13 +49,16 @@ def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
     writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(size := config.get("head_dim") or config["hidden_size"] // heads)
+    writer.add_value_length(size)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], config["num_hidden_layers"])
     files = TensorFiles(checkpoint.glob("*.safetensors"))
     for name in files.shapes:
         tensor, theirs = files.read(name), names.get_name(name, try_suffixes=[".weight"])
-        if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+        count = {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2])
+        if count and kind == "llama":
             # It turns neighbouring channels together, where transformers pairs the two halves.
             tensor = (
                 tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
@@ -56,12 +66,39 @@ def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
         if tensor.ndim == 1:
             writer.add_tensor(theirs, tensor.astype(np.float32))
         else:
-            kind = gguf.GGMLQuantizationType["F16" if dtype == "float16" else "BF16"]
-            writer.add_tensor(theirs, tensor.astype(dtype).view(np.uint8), raw_dtype=kind)
+            form = gguf.GGMLQuantizationType["F16" if dtype == "float16" else "BF16"]
+            writer.add_tensor(theirs, tensor.astype(dtype).view(np.uint8), raw_dtype=form)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_smollm_tokenizer(writer: Any, checkpoint: Path) -> None:
+    import gguf
+
+    pipeline = json.loads((checkpoint / "tokenizer.json").read_bytes())
+    ids, added = pipeline["model"]["vocab"], {token["id"] for token in pipeline["added_tokens"]}
+    kinds = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types([kinds[number in added] for number in range(len(ids))])
+    gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer)
+
+
+def gguf_of(prefix: Path, checkpoint: Path, form: str, stem: Path) -> Path:
+    """The checkpoint in a dtype, or in a format of its own quantizer's. It is written once."""
+    if (path := stem.with_name(f"{stem.name}-{form}.gguf")).exists():
+        return path
+    draft = path.with_suffix(".part")
+    if form in _FILE_TYPES:
+        source = gguf_of(prefix, checkpoint, "bfloat16", stem)
+        quantize = shim(prefix.resolve(), "llama_model.cc").quantize
+        if quantize(bytes(source), bytes(draft), _FILE_TYPES[form]):
+            raise RuntimeError(f"llama.cpp cannot quantize {source}")
+    else:
+        write_gguf(checkpoint, draft, form)
+    return draft.rename(path)
 
 
 class Model:
@@ -87,3 +124,14 @@ class Model:
                 yield new.ravel().tolist()
         finally:
             self._library.llama_free(context)
+
+    def logits(self, ids: list[int], vocab_size: int) -> NDArray[np.float32]:
+        """After each token."""
+        context = ctypes.c_void_p(self._library.open_context(self._model, 1, len(ids), 1, False))
+        given, logits = np.array(ids, np.int32), np.empty((len(ids), vocab_size), np.float32)
+        try:
+            if self._library.score(context, given.ctypes, len(ids), logits.ctypes):
+                raise RuntimeError("llama_decode failed")
+        finally:
+            self._library.llama_free(context)
+        return logits

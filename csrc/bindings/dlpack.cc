@@ -4,6 +4,7 @@
 
 #include "bindings/dlpack_host.h"
 #include "bindings/torch_host.h"
+#include "cpu/products.h"
 #include "cpu/runtime.h"
 #include "cpu/threads.h"
 
@@ -74,6 +75,7 @@ void bind_dlpack(py::module_& module) {
   module.def("supported_isas", supported_isas);
   module.def("active_isa", active_isa_name);
   module.def("set_active_isa", set_active_isa);
+  module.def("has_bfloat16_products", [] { return active_products() >= Products::kBFloat16; });
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
 }

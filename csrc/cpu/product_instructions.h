@@ -74,6 +74,8 @@ class Tiles {
     uint8_t rows[16];
   };
 
+  static const Shapes kLargest;
+
 #if FD_AVX512
   explicit Tiles(const Shapes& shapes) { asm volatile("ldtilecfg %0" : : "m"(shapes)); }
   ~Tiles() { asm volatile("tilerelease"); }
@@ -158,6 +160,9 @@ class Tiles {
   Words words_[8][kRows][kColumns / kLanes] = {};
 #endif
 };
+
+inline constexpr Tiles::Shapes Tiles::kLargest{.bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+                                               .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
 
 // No AVX2 processor has tiles, so that build leaves their forms out.
 inline constexpr bool kBuildsTiles = kIsa != Isa::kAvx2;

@@ -63,10 +63,12 @@ def open_model(
     agreement.require_same(
         **{"the checksum of config.json": checksum}, dtype=dtype, quantization=quantization
     )
+    held = dtype if device.is_gpu else "float32"
     config = dataclasses.replace(
         spec.config,
-        params_dtype=dtype,
-        fp32_residual_connection=spec.config.fp32_residual_connection and dtype != "float32",
+        params_dtype=held,
+        cpu_bfloat16_products=held != dtype,
+        fp32_residual_connection=spec.config.fp32_residual_connection and held != "float32",
         perform_initialization=False,
         tensor_model_parallel_size=num_ranks,
     )
@@ -94,13 +96,16 @@ def open_model(
 
 def _choose_dtype(dtype: str, config: Config, device: Device) -> str:
     check_choice("dtype", dtype, ("auto", *DTYPES))
-    if not device.is_gpu:
-        if dtype not in ("auto", "float32"):
-            raise ValueError(f"dtype {dtype} needs a GPU: on the CPU models compute in float32")
-        return "float32"
     has_bfloat16 = device.has_bfloat16()
     if dtype == "bfloat16" and not has_bfloat16:
-        raise ValueError("dtype bfloat16 needs a GPU of compute capability 8.0 or more")
+        raise ValueError(
+            "dtype bfloat16 needs a GPU of compute capability 8.0 or more, or a CPU with AMX or "
+            "AVX-512's bfloat16 products"
+        )
+    if not device.is_gpu:
+        if dtype == "float16":
+            raise ValueError("dtype float16 needs a GPU")
+        return "float32" if dtype == "auto" else dtype
     if dtype != "auto":
         return dtype
     saved = given(config, "dtype", config.get("torch_dtype"))

@@ -14,7 +14,7 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._binding import Tensor
+from .._binding import Tensor, dlpack
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class Device(ABC):
         return array
 
     def has_bfloat16(self) -> bool:
+        if not self.is_gpu:
+            return dlpack.has_bfloat16_products()
         return self.runtime.has_bfloat16(self.empty([1], "int32"))
 
     def free_bytes(self) -> int:

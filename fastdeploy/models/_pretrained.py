@@ -23,7 +23,8 @@ def load_pretrained(
     Args:
         name: A folder in transformers' format, or a model's name on the Hugging Face hub.
         dtype: "float32", "float16" or "bfloat16". "auto" is the checkpoint's own on a GPU, or
-            float32 if the card lacks bfloat16. The CPU computes only in float32.
+            float32 if the card lacks bfloat16. On the CPU it is float32. There "bfloat16" keeps
+            float32 parameters, and lets `LLM` use the processor's bfloat16 products.
         tensor_parallel_size: Split the model over the ranks of a launch of this many. Every rank
             makes this call, and reads only its own share.
 

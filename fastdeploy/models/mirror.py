@@ -91,10 +91,10 @@ class Mirror:
             vars(part).update(settings | children, weights={})
             for leaf, key in keys.items():
                 tensor, axis = layer._parameters[leaf], _output_axis(layer, leaf)
+                part.weights[leaf] = Weight(tuple(tensor.shape), dtype_of(tensor), output_axis=axis)
                 if key not in self._arrays and key not in arrays:
                     values = device.download(tensor.contiguous())
-                    arrays[key] = prepared(values, device, dtype_of(tensor), axis)
-                part.weights[leaf] = Weight(tuple(tensor.shape), dtype_of(tensor), output_axis=axis)
+                    arrays[key] = prepared(values, part.weights[leaf], device, self._layers.config)
                 setattr(part, leaf, arrays.setdefault(key, self._arrays.get(key)))
             return part
 

@@ -55,6 +55,8 @@ class TransformerConfig:
         mamba_num_groups: Groups of heads that share B, C and a norm.
         mamba_dt_limit: The range to which the time step is clamped.
         params_dtype: "float32", or on a GPU "float16" or "bfloat16".
+        cpu_bfloat16_products: `LLM` rounds both sides of each matrix product to bfloat16, which
+            needs a CPU that multiplies those. All else stays in float32.
         fp32_residual_connection: Keep the residual stream in float32.
         use_cpu_initialization: Build on the CPU, whatever Paddle's current device.
         perform_initialization: If false, matrices start as zeros, for a checkpoint to fill.
@@ -114,6 +116,7 @@ class TransformerConfig:
     mamba_dt_limit: tuple[float, float] = (0.0, math.inf)
 
     params_dtype: str = "float32"
+    cpu_bfloat16_products: bool = False
     fp32_residual_connection: bool = False
     init_method_std: float = 0.02
     use_cpu_initialization: bool = False

@@ -174,7 +174,7 @@ class Model(Part):
         self.device = device
 
         def load_one(name: str, part: Part, leaf: str, weight: Weight) -> None:
-            setattr(part, leaf, prepared(read(name), device, weight.dtype, weight.output_axis))
+            setattr(part, leaf, prepared(read(name), weight, device, self.config))
 
         # The largest first, since their temporary copies then come on top of the least.
         weights = sorted(self.named_weights(), key=lambda each: -math.prod(each[3].shape))
@@ -195,13 +195,15 @@ class Model(Part):
 
 
 def prepared(
-    array: NDArray[Any] | QuantizedWeight, device: Device, dtype: str, output_axis: int | None
+    array: NDArray[Any] | QuantizedWeight, weight: Weight, device: Device, config: TransformerConfig
 ) -> Any:
+    """What a part holds for a weight with these values."""
     if isinstance(array, QuantizedWeight):
-        return matrix_of(array, device, dtype)
-    if output_axis is None:
-        return device.upload(array, dtype)
-    return matrix_of(array.T if output_axis == 1 else array, device, dtype)
+        return matrix_of(array, device, weight.dtype)
+    if weight.output_axis is None:
+        return device.upload(array, weight.dtype)
+    dtype = "bfloat16" if config.cpu_bfloat16_products and not device.is_gpu else weight.dtype
+    return matrix_of(array.T if weight.output_axis == 1 else array, device, dtype)
 
 
 def _read(held: Any, device: Device, output_axis: int | None) -> NDArray[Any]:

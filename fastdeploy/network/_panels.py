@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..devices import mapped
 
@@ -26,9 +26,10 @@ def narrowest_dtype(values: NDArray[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32)
 
 
-def to_panels(by_output: NDArray[Any]) -> NDArray[Any]:
-    """From [..., outputs, inputs]."""
-    (*stack, outputs, inputs), dtype = by_output.shape, narrowest_dtype(by_output)
+def to_panels(by_output: NDArray[Any], dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """From [..., outputs, inputs]. The default dtype is the narrowest."""
+    *stack, outputs, inputs = by_output.shape
+    dtype = np.dtype(dtype or narrowest_dtype(by_output))
     panels = mapped([*stack, math.ceil(outputs / WIDTH), inputs, WIDTH], dtype, huge_pages=True)
     # NumPy moves integers faster than it does ml_dtypes' floats.
     bits = f"u{dtype.itemsize}"

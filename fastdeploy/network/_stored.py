@@ -12,8 +12,8 @@ from .._binding import Tensor
 from ..devices import Device, mapped
 from ..ops.gpu import QuantizedWeight, embedding_gather, linear, quantized_linear
 from ..ops.gpu.for_layers import panel_linear, panel_rows, quantized_rows
-from ._levels import Levels
-from ._panels import from_panels, to_panels
+from ._levels import BLOCK, Levels
+from ._panels import WIDTH, from_panels, to_panels
 
 # On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
 # A recorded program has only our ops, whatever its number of rows.
@@ -81,7 +81,7 @@ class _Quantized(Matrix):
     def __init__(self, weight: QuantizedWeight, device: Device, dtype: str) -> None:
         super().__init__(device, dtype)
         self.stored = _with_tensors(weight, self._place)
-        self._like = device.empty([1], dtype)
+        self._like = device.empty([1], dtype if device.is_gpu else "float32")
 
     def _place(self, array: NDArray[Any]) -> Tensor:
         if self._device.is_gpu:
@@ -102,6 +102,28 @@ class _Quantized(Matrix):
         return quantized_rows(ids, self.stored, first_id, self._like)
 
 
+class _Pairs(_Quantized):
+    """Rounded to bfloat16, for a CPU that multiplies those. It rounds the rows too."""
+
+    def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
+        *stack, outputs, inputs = by_output.shape
+        padded = np.zeros([*stack, outputs, inputs + -inputs % BLOCK], "bfloat16")
+        padded[..., :inputs] = by_output
+        pairs = to_panels(padded.view(np.int32), np.int32)
+        words = pairs.reshape(*pairs.shape[:-2], -1, BLOCK // 2, WIDTH)
+        super().__init__(
+            QuantizedWeight(words, None, None, None, inputs, outputs, BLOCK), device, dtype
+        )
+
+    def source(self) -> Any:
+        return self.read()
+
+    def read(self) -> NDArray[Any]:
+        words = self._device.download(self.stored.words)
+        pairs = from_panels(words.reshape(*words.shape[:-3], -1, WIDTH), self.stored.out_features)
+        return np.ascontiguousarray(pairs).view("bfloat16")[..., : self.stored.in_features]
+
+
 def _with_tensors(weight: QuantizedWeight, convert: Any) -> QuantizedWeight:
     return weight._make(each if isinstance(each, int | None) else convert(each) for each in weight)
 
@@ -110,4 +132,5 @@ def matrix_of(source: NDArray[Any] | QuantizedWeight, device: Device, dtype: str
     """In the form that the device's product reads fastest. `source` is of NumPy's arrays."""
     if isinstance(source, QuantizedWeight):
         return _Quantized(source, device, dtype)
-    return (_OnGpu if device.is_gpu else _Panels)(source, device, dtype)
+    on_cpu = _Pairs if dtype == "bfloat16" else _Panels
+    return (_OnGpu if device.is_gpu else on_cpu)(source, device, dtype)

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from fastdeploy.checkpoints import Checkpoint
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
+from tests.backends import NumPy
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -235,8 +236,9 @@ def test_a_revision_is_for_the_hub(tmp_path):
 
 @pytest.mark.skipif(paddle.get_device() != "cpu", reason="is about the CPU")
 def test_sixteen_bits_need_a_gpu(tmp_path):
-    with pytest.raises(ValueError, match="dtype bfloat16 needs a GPU"):
-        load_pretrained(saved("gpt2", tmp_path), dtype="bfloat16")
+    for dtype in "float16", "bfloat16":
+        with NumPy("portable").active(), pytest.raises(ValueError, match=f"{dtype} needs a GPU"):
+            load_pretrained(saved("gpt2", tmp_path), dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

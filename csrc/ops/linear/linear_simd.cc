@@ -7,6 +7,7 @@
 #include "cpu/threads.h"
 #include "cpu/tile.h"
 #include "ops/linear/columns.h"
+#include "ops/linear/panel_sums.h"
 
 namespace fd {
 namespace {
@@ -15,11 +16,8 @@ namespace {
 constexpr int kRun = 256;
 // A line more than a run, so that a tile's rows fall in different sets of the cache.
 constexpr int kRowStride = kRun + 16;
-constexpr int kPanelVectors = kPanelWidth / kLanes, kLineBytes = 64;
 // The rows that meet each panel while it is in the cache. They should stay in L2.
 constexpr int kMostRows = 192, kFewestRows = 48, kRowsBytes = 384 << 10;
-
-using PanelSums = Floats[kPanelVectors];
 
 // A word of bfloat16 holds two columns, and a shift and a mask part them. So each pair of vectors
 // has even and odd columns, until `finish` zips them.
@@ -156,10 +154,7 @@ void run_simd<kIsa>(const LinearParams& params) {
   const int64_t rows = params.x.rows, depth = greater<int64_t>(params.x.cols, 1);
   const int64_t most =
       std::clamp<int64_t>(kRowsBytes / sizeof(float) / depth, kFewestRows, kMostRows);
-  const int64_t height =
-      ceil_div(ceil_div(rows, ceil_div(rows, most)), kMostTileRows) * kMostTileRows;
-  for (int64_t first = 0; first < rows; first += height) {
-    const int count = lesser(height, rows - first);
+  for_each_run_of_rows(rows, most, kMostTileRows, [&](int64_t first, int count) {
     const Rows some(params, first, count);
     // Four rows take about as long as reading the panel does.
     const int64_t cost = depth * kLineBytes * ceil_div(count, 4);
@@ -168,7 +163,7 @@ void run_simd<kIsa>(const LinearParams& params) {
         for (int64_t panel = begin; panel < end; ++panel) some.multiply<T>(panel);
       });
     });
-  }
+  });
 }
 
 }  // namespace fd

@@ -8,9 +8,9 @@ namespace {
 constexpr int64_t kMostExperts = 1 << 16, kMostPairs = 1 << 24;
 
 // A weight is followed by the other fields of a QuantizedWeight, which are None if it is not one.
-constexpr int kScales = 1, kInFeatures = 4;
+constexpr int kInFeatures = 4;
 
-bool is_quantized(const Arg& weight) { return (&weight)[kScales].is_tensor; }
+bool is_quantized(const Arg& weight) { return (&weight)[kInFeatures].given(); }
 
 ExpertWeights read_weights(Call& call, const Arg& arg, int64_t experts, int64_t outputs,
                            int64_t inputs) {

@@ -21,7 +21,7 @@ void run(Call& call) {
 }
 
 const RegisterOp op({.name = "quantized_rows",
-                     .parameters = {tensor("ids"), tensor("words"), tensor("scales"),
+                     .parameters = {tensor("ids"), tensor("words"), tensor("scales").optional(),
                                     tensor("zeros").optional(), tensor("order").optional(),
                                     integer("in_features"), integer("out_features"),
                                     integer("group_size"), integer("vocab_start"), tensor("like")},

@@ -17,7 +17,7 @@ void run(Call& call) {
 }
 
 const RegisterOp op({.name = "quantized_linear",
-                     .parameters = {tensor("x"), tensor("words"), tensor("scales"),
+                     .parameters = {tensor("x"), tensor("words"), tensor("scales").optional(),
                                     tensor("zeros").optional(), tensor("order").optional(),
                                     integer("in_features"), integer("out_features"),
                                     integer("group_size")},

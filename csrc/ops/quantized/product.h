@@ -12,6 +12,11 @@ struct QuantizedLinearParams {
   AnyMatrix out;
 };
 
+// For a weight of 16 bits. The rows are rounded to bfloat16 instead.
+struct BFloat16LinearParams : QuantizedLinearParams {};
+
+template <Isa>
+void run_simd(const BFloat16LinearParams& params);
 template <Isa>
 void run_simd(const QuantizedLinearParams& params);
 void run_cuda(const QuantizedLinearParams& params, Gpu& gpu);

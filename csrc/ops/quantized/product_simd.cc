@@ -3,19 +3,19 @@
 //
 // A *form* is one way to get those integer sums. Its `add_block` takes a panel's words for a block.
 #include "cpu/product_instructions.h"
+#include "ops/linear/panel_sums.h"
 #include "ops/quantized/product.h"
 #include "ops/quantized/rounded_rows.h"
 
 namespace fd {
 namespace {
 
-constexpr int kPanelVectors = kPanelWidth / kLanes, kLineBytes = 64;
 // The rows that meet each panel. Their sums should stay in L1, and their blocks in L2.
-constexpr int kMostRows = 96;
+constexpr int kMostRows = 64;
 // A tile takes as long for one row as for sixteen.
 constexpr int kFewestRowsForTiles = 6;
 
-using PanelSums = Floats[kPanelVectors];
+using PanelProducts = Ints[kPanelVectors];
 
 struct Group {
   PanelSums scales, minus_zeros;
@@ -32,21 +32,34 @@ struct Group {
   }
 };
 
-// `products` is the sum of each level times its integer of x.
+// `products` has the sums of each level times its integer of x. This is a pass of its own because
+// a chain of dependent instructions from levels to sums would be too long to overlap with the next.
 template <class Block>
-FD_SHARED void add_scaled(Floats& sum, Ints products, const Block& x, Floats scale,
-                          Floats minus_zero) {
-  const Floats exact =
-      multiply_add(minus_zero, splat(x.sum), __builtin_convertvector(products, Floats));
-  sum = multiply_add(exact, scale * x.scale, sum);
+FD_SHARED void add_scaled(const PanelProducts* products, const Group& given, const Block* x,
+                          int rows, PanelSums* sums) {
+  const Group group = given;
+  for (int row = 0; row < rows; ++row) {
+    const Floats x_sum = splat(x[row].sum), x_scale = splat(x[row].scale);
+    FD_UNROLL
+    for (int i = 0; i < kPanelVectors; ++i) {
+      const Floats exact = multiply_add(group.minus_zeros[i], x_sum,
+                                        __builtin_convertvector(products[row][i], Floats));
+      sums[row][i] = multiply_add(exact, group.scales[i] * x_scale, sums[row][i]);
+    }
+  }
 }
 
-// For one vector of outputs, the levels of each four places.
+// For one vector of a panel's outputs, the levels of each four places. Each vector fetches its
+// share of a later block, since a whole block's prefetches at once are a fifth slower.
 template <int kBits>
-FD_SHARED void load_levels(const uint32_t* words, Words (&quads)[kQuads]) {
+FD_SHARED void load_levels(const uint32_t* words, int vector, Words (&quads)[kQuads]) {
+  constexpr int kShare = kBits * sizeof(Words), kDistance = 3 << 10;
+  FD_UNROLL
+  for (int line = 0; line < kShare; line += kLineBytes)
+    prefetch(reinterpret_cast<uintptr_t>(words) + kDistance + vector * kShare + line);
   FD_UNROLL
   for (int i = 0; i < kBits; ++i) {
-    const Words word = load_lanes<Words>(words + i * kPanelWidth);
+    const Words word = load_lanes<Words>(words + i * kPanelWidth + vector * kLanes);
     if constexpr (kBits == 8) {
       quads[i] = word;
     } else {
@@ -82,14 +95,14 @@ struct OnVectors {
 
   FD_SHARED void add_block(const uint32_t* words, const Group& group, const Block* x, int rows,
                            PanelSums* sums) {
+    PanelProducts products[kMostRows];
     FD_UNROLL
     for (int i = 0; i < kPanelVectors; ++i) {
       Words levels[kQuads];
-      load_levels<kBits>(words + i * kLanes, levels);
-      const Floats scale = group.scales[i], minus_zero = group.minus_zeros[i];
-      for (int row = 0; row < rows; ++row)
-        add_scaled(sums[row][i], multiply(levels, x[row]), x[row], scale, minus_zero);
+      load_levels<kBits>(words, i, levels);
+      for (int row = 0; row < rows; ++row) products[row][i] = multiply(levels, x[row]);
     }
+    add_scaled(products, group, x, rows, sums);
   }
 };
 
@@ -103,28 +116,21 @@ class OnTiles {
   FD_SHARED void add_block(const uint32_t* words, const Group& group, const Block* x, int rows,
                            PanelSums* sums) {
     Words levels[kQuads][kPanelVectors];
-    for (int i = 0; kBits == 4 && i < kPanelVectors; ++i) {
+    for (int i = 0; i < kPanelVectors; ++i) {
       Words quads[kQuads];
-      load_levels<kBits>(words + i * kLanes, quads);
+      load_levels<kBits>(words, i, quads);
       FD_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) levels[quad][i] = quads[quad];
     }
-    const auto* bytes = kBits == 4 ? reinterpret_cast<const uint32_t*>(levels) : words;
-    tiles_.load<kLeft>(bytes, sizeof(PanelSums));
-    tiles_.load<kRight>(bytes + Tiles::kColumns, sizeof(PanelSums));
+    tiles_.load<kLeft>(levels[0], sizeof(PanelSums));
+    tiles_.load<kRight>(levels[0] + kPanelVectors / 2, sizeof(PanelSums));
     start(x);
     for (int first = 0; first < rows; first += Tiles::kRows) {
-      alignas(kLineBytes) Ints products[Tiles::kRows][kPanelVectors];
+      alignas(kLineBytes) PanelProducts products[Tiles::kRows];
       tiles_.store<kLeftSums>(products[0], sizeof(PanelSums));
       tiles_.store<kRightSums>(products[0] + kPanelVectors / 2, sizeof(PanelSums));
       if (first + Tiles::kRows < rows) start(x + first + Tiles::kRows);
-      for (int row = first; row < lesser(rows, first + Tiles::kRows); ++row) {
-        FD_UNROLL
-        for (int i = 0; i < kPanelVectors; ++i) {
-          add_scaled(sums[row][i], products[row - first][i], x[row], group.scales[i],
-                     group.minus_zeros[i]);
-        }
-      }
+      add_scaled(products, group, x + first, lesser(rows - first, Tiles::kRows), sums + first);
     }
   }
 
@@ -144,7 +150,7 @@ class OnTiles {
 template <int kBits, class Form>
 FD_SHARED void multiply_panel(const QuantizedWeight& weight, int64_t panel, Form& form,
                               const typename Form::Block* x, int rows, PanelSums* sums) {
-  constexpr int kWords = kBits * kPanelWidth, kDistance = 8 << 10;
+  constexpr int kWords = kBits * kPanelWidth;
   memset(sums, 0, rows * sizeof(PanelSums));
   Group group;
   for (Floats& zero : group.minus_zeros) zero = splat(-weight.middle());
@@ -155,9 +161,6 @@ FD_SHARED void multiply_panel(const QuantizedWeight& weight, int64_t panel, Form
       group.read(weight, index);
       index += kPanelWidth, left_in_group = weight.group_blocks - 1;
     }
-    FD_UNROLL
-    for (int line = 0; line < 4 * kWords; line += kLineBytes)
-      prefetch(reinterpret_cast<uintptr_t>(words) + kDistance + line);
     form.add_block(words, group, x, rows, sums);
   }
 }
@@ -174,10 +177,7 @@ void multiply_rows(const QuantizedLinearParams& params, int64_t first, int rows)
     for (int64_t panel = begin; panel < end; ++panel) {
       PanelSums sums[kMostRows];
       multiply_panel<kBits>(weight, panel, form, x, rows, sums);
-      const int64_t column = panel * kPanelWidth;
-      const int64_t width = lesser<int64_t>(kPanelWidth, weight.outputs - column);
-      for (int row = 0; row < rows; ++row)
-        write_row(params.out[first + row].slice(column, width), sums[row]);
+      write_panel(sums, rows, params.out, first, panel);
     }
   });
 }
@@ -185,11 +185,7 @@ void multiply_rows(const QuantizedLinearParams& params, int64_t first, int rows)
 template <int kBits>
 void multiply(const QuantizedLinearParams& params) {
   const Products products = active_products();
-  const int64_t total = params.x.rows;
-  const int64_t height =
-      ceil_div(ceil_div(total, ceil_div(total, kMostRows)), Tiles::kRows) * Tiles::kRows;
-  for (int64_t first = 0; first < total; first += height) {
-    const int rows = lesser(height, total - first);
+  for_each_run_of_rows(params.x.rows, kMostRows, Tiles::kRows, [&](int64_t first, int rows) {
     if (products == Products::kPlain) {
       multiply_rows<kBits, OnVectors<kBits, false>>(params, first, rows);
     } else if (products != Products::kAmx || rows < kFewestRowsForTiles) {
@@ -197,13 +193,14 @@ void multiply(const QuantizedLinearParams& params) {
     } else if constexpr (kBuildsTiles) {
       multiply_rows<kBits, OnTiles<kBits>>(params, first, rows);
     }
-  }
+  });
 }
 
 }  // namespace
 
 template <>
 void run_simd<kIsa>(const QuantizedLinearParams& params) {
+  if (params.weight.bits == 16) return run_simd<kIsa>(BFloat16LinearParams{params});
   params.weight.bits == 4 ? multiply<4>(params) : multiply<8>(params);
 }
 

@@ -12,6 +12,9 @@
 // With 8 bits, byte b of word w is place 4w + b of its block. With 4 bits its low half is place
 // 8w + b and its high half place 8w + 4 + b. Either way a mask gives four neighbouring inputs of
 // one output in 32 bits, which is what every CPU's integer products take.
+//
+// A CPU with bfloat16 products also takes 16 bits. A word then has the bfloat16 values of two
+// neighbouring places, and there are no scales, zeros or order.
 #pragma once
 
 #include "core/arg.h"
@@ -58,6 +61,7 @@ struct QuantizedWeight {
     const int64_t block = place / kBlock, group = group_of(panel, block) + column;
     const uint32_t word =
         load(words_of(panel, block) + word_of(bits, place % kBlock) * kPanelWidth + column);
+    if (bits == 16) return to_float(BFloat16{uint16_t(word >> place % 2 * 16)});
     const float level = word >> shift_of(bits, place % kBlock) & ((1 << bits) - 1);
     return (level - (zeros.data ? zeros.real(group) : middle())) * scales.real(group);
   }
@@ -67,7 +71,7 @@ struct QuantizedWeight {
     QuantizedWeight one = *this;
     const int64_t count = panels() * groups() * kPanelWidth;
     one.words = words_of(index * panels(), 0);
-    one.scales = scales.slice(index * count, count);
+    if (scales.data) one.scales = scales.slice(index * count, count);
     if (zeros.data) one.zeros = zeros.slice(index * count, count);
     if (order.data) one.order.data += index * blocks * kBlock;
     return one;
