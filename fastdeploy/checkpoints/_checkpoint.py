@@ -128,6 +128,13 @@ class Checkpoint:
         size = self.config.get("vocab_size")
         return tuple(i for i in ids if i >= 0 and (not isinstance(size, int) or i < size))
 
+    def older_quantization_config(self) -> dict[str, Any] | None:
+        """AutoGPTQ and AutoAWQ once kept it in a file of its own."""
+        for file, method in ("quantize_config.json", "gptq"), ("quant_config.json", "awq"):
+            if self._fetch(file):
+                return {"quant_method": method} | self._json(file)
+        return None
+
     def tensors(self) -> TensorFiles:
         chosen = self.config.get("transformers_weights")
         if chosen is None:

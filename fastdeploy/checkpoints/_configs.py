@@ -42,8 +42,7 @@ def read_config(config: Config) -> ModelSpec:
         for name, alias in family.aliases.items()
         if config.get(alias) is not None
     }
-    common = {"quantization_config": (None,), "is_causal": (True,)}
-    for name, values in {**common, **family.supported}.items():
+    for name, values in {"is_causal": (True,), **family.supported}.items():
         require(config, name, *values)
     for name in given(config, "architectures", []):
         if not name.endswith(("ForCausalLM", "Model")):

@@ -1,9 +1,10 @@
-"""Builds a model from a checkpoint, and accounts for every tensor on both sides."""
+"""Builds a model from a checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,9 +23,12 @@ from ._checkpoint import Checkpoint
 from ._configs import read_config
 from ._families import FAMILIES
 from ._family import Family
+from ._formats import Format, Schemes, read_quantization
+from ._inventory import Wanted, check_inventory
 from ._options import Config, given
+from ._packed import PackedMatrices
 from ._quantizing import QUANTIZATIONS, Quantizer
-from ._sources import HEAD, sources_of
+from ._sources import HEAD, embeddings_of, sources_of
 
 _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
 # Constants that older releases of transformers saved among the weights, a vision tower, and
@@ -38,6 +42,7 @@ _COMPARED_AT_A_TIME = 1 << 20
 
 def spec_of(checkpoint: Checkpoint) -> ModelSpec:
     try:
+        read_quantization(checkpoint.config)  # its faults show before the weights are fetched
         return read_config(checkpoint.config)
     except (TypeError, ValueError) as error:
         raise ValueError(f"config.json of {checkpoint.name}: {error}") from None
@@ -73,20 +78,27 @@ def open_model(
     spec = dataclasses.replace(spec, config=config)  # a bad split shows before weights are fetched
     family, tensors = FAMILIES[checkpoint.config["model_type"]], checkpoint.tensors()
     stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _SKIPPED.search(name)}
-    tied = spec.share_embeddings_and_output_weights and _merge_tied_head(stored, tensors, family)
+    tied = _merge_tied_head(stored, tensors, family, spec.share_embeddings_and_output_weights)
     model = Model(dataclasses.replace(spec, share_embeddings_and_output_weights=tied))
     sources = sources_of(model, family)
-    wanted = {name: shape for source in sources.values() for name, shape in source.shapes.items()}
-    _check_inventory(checkpoint.name, wanted, stored, tensors)
-    quantizer = Quantizer(model, quantization, tensors, stored) if quantization else None
+    wanted = {k: Wanted(shape) for each in sources.values() for k, shape in each.shapes.items()}
+    quantized: PackedMatrices | Quantizer | None = None
+    if found := _quantization_of(checkpoint, tensors):
+        quantized = PackedMatrices(*found, model, family, tensors, stored)
+        wanted = quantized.inventory(wanted)
+        if quantization:
+            _require_bits(checkpoint, quantized, family, quantization)
+    elif quantization:
+        quantized = Quantizer(quantization, model, sources, tensors, stored)
+    check_inventory(checkpoint.name, wanted, stored, tensors)
 
     # It appears only on a terminal, once loading proves slow.
     with tqdm(desc="Loading", total=len(sources), delay=2, disable=None, leave=False) as bar:
 
         def read(name: str) -> NDArray[Any] | QuantizedWeight:
             bar.update()
-            if quantizer and name in quantizer.bits:
-                return quantizer.read(name, sources[name])
+            if quantized and quantized.has(name):
+                return quantized.read(name)
             return sources[name].read(tensors, stored)
 
         yield model, read
@@ -108,44 +120,64 @@ def _choose_dtype(dtype: str, config: Config, device: Device) -> str:
     return saved if saved in DTYPES and (saved != "bfloat16" or has_bfloat16) else "float32"
 
 
-def _merge_tied_head(stored: dict[str, str], tensors: TensorFiles, family: Family) -> bool:
-    """A tied table may be saved under either name or both. If the two differ, it is not tied."""
-    table = f"{family.modules['embedding.word_embeddings']}.weight"
-    if HEAD in stored:
-        if table in stored and not _are_equal(tensors, stored[table], stored[HEAD]):
-            return False
-        stored[table] = stored.pop(HEAD)
+def _quantization_of(checkpoint: Checkpoint, tensors: TensorFiles) -> tuple[Format, Schemes] | None:
+    if found := read_quantization(checkpoint.config):
+        return found
+    if not any(name.endswith(".qweight") for name in tensors.shapes):
+        return None
+    try:
+        return read_quantization({"quantization_config": checkpoint.older_quantization_config()})
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.name}: {error}") from None
+
+
+def _require_bits(
+    checkpoint: Checkpoint, packed: PackedMatrices, family: Family, quantization: str
+) -> None:
+    """The option is allowed where it is true of the checkpoint. Tables often have more bits."""
+    tables = HEAD, *(f"{each}.weight" for each in embeddings_of(family))
+    bits = {scheme.bits for name, scheme in packed.schemes.items() if name not in tables}
+    if bits != {QUANTIZATIONS[quantization]}:
+        raise ValueError(
+            f"{checkpoint.name} is already quantized, and not as {quantization}: "
+            "leave out the option quantization"
+        )
+
+
+def _merge_tied_head(
+    stored: dict[str, str], tensors: TensorFiles, family: Family, is_tied: bool
+) -> bool:
+    """A tied table may be saved under either name or both. If the two differ, it is not tied.
+
+    A packed one is saved twice and called untied, since other programs cannot tie those.
+    """
+
+    def tensors_of(module: str) -> dict[str, str]:
+        start = f"{module}."
+        return {k.removeprefix(start): v for k, v in stored.items() if k.startswith(start)}
+
+    ours, theirs = embeddings_of(family)[0], HEAD.removesuffix(".weight")
+    table, head = tensors_of(ours), tensors_of(theirs)
+    head.pop("bias", None)
+    if not (is_tied or (table and head and "weight" not in head)):
+        return False
+    if (table and head) and (
+        table.keys() != head.keys() or not all(_are_equal(tensors, table[k], head[k]) for k in head)
+    ):
+        return False
+    for leaf in head:
+        stored[f"{ours}.{leaf}"] = stored.pop(f"{theirs}.{leaf}")
     return True
 
 
 def _are_equal(tensors: TensorFiles, first: str, second: str) -> bool:
     shape = tensors.shapes[first]
-    if len(shape) != 2 or shape != tensors.shapes[second]:
+    if not shape or shape != tensors.shapes[second]:
         return False
-    rows, step = range(shape[0]), max(_COMPARED_AT_A_TIME // max(shape[1], 1), 1)
+    rows, step = range(shape[0]), max(_COMPARED_AT_A_TIME // max(math.prod(shape[1:]), 1), 1)
 
-    def read(name: str, at: int) -> NDArray[np.float32]:
-        return tensors.read(name, rows[at : at + step]).astype(np.float32)
+    def read(name: str, at: int) -> NDArray[Any]:
+        values = tensors.read(name, rows[at : at + step])
+        return values if values.dtype.kind == "i" else values.astype(np.float32)
 
     return all(np.array_equal(read(first, at), read(second, at)) for at in rows[::step])
-
-
-def _check_inventory(
-    checkpoint: str, wanted: dict[str, list[int]], stored: dict[str, str], tensors: TensorFiles
-) -> None:
-    def listed(names: list[str]) -> str:
-        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-    if missing := [name for name in wanted if name not in stored]:
-        raise ValueError(f"{checkpoint} lacks the tensors {listed(missing)}")
-    if unused := [full_name for name, full_name in stored.items() if name not in wanted]:
-        raise ValueError(
-            f"{checkpoint} has tensors that its config has no use for: {listed(unused)}"
-        )
-    for name, shape in wanted.items():
-        if (found := tensors.shapes[stored[name]]) != shape:
-            raise ValueError(
-                f"{stored[name]} in {checkpoint} must have shape {shape} by its config, got {found}"
-            )
-        if (dtype := tensors.dtypes[stored[name]]) not in ("F16", "BF16", "F32", "F64"):
-            raise ValueError(f"{stored[name]} must be a float of 16 bits or more, got {dtype}")

@@ -18,32 +18,37 @@ _HEAD_BITS = 8  # its errors reach the logits unmixed
 
 
 class Quantizer:
-    """
-    Attributes:
-        bits: Of each weight that it quantizes, by name. Routers and tables of positions are small,
-            and stay as they are.
-    """
+    """Routers, gates of shared experts and tables of positions are small, and stay as they are."""
 
     def __init__(
-        self, model: Model, quantization: str, files: TensorFiles, full_names: dict[str, str]
+        self,
+        quantization: str,
+        model: Model,
+        sources: dict[str, AnySource],
+        files: TensorFiles,
+        full_names: dict[str, str],
     ) -> None:
         assert model.embedding
         table = model.embedding.word_embeddings
         head = model.output_layer or table
-        self.bits = {
+        self._bits = {
             name: _HEAD_BITS if part is head else QUANTIZATIONS[quantization]
             for name, part, leaf, _ in model.named_weights()
             if leaf == "weight" and (part in (head, table) or isinstance(part, Linear | Stack))
         }
-        self._files, self._full_names = files, full_names
+        self._sources, self._files, self._full_names = sources, files, full_names
         # The loading threads take turns, so that only one matrix is held as floats.
         self._turn = threading.Lock()
 
-    def read(self, name: str, source: AnySource) -> QuantizedWeight:
+    def has(self, name: str) -> bool:
+        return name in self._bits
+
+    def read(self, name: str) -> QuantizedWeight:
+        source, bits = self._sources[name], self._bits[name]
         with self._turn:
             if isinstance(source, Source):
-                return self._quantize(source, self.bits[name])
-            return _stacked([self._quantize(each, self.bits[name]) for each in source.experts])
+                return self._quantize(source, bits)
+            return _stacked([self._quantize(each, bits) for each in source.experts])
 
     def _quantize(self, source: AnySource, bits: int) -> QuantizedWeight:
         matrix = source.read(self._files, self._full_names)

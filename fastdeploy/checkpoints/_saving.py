@@ -12,14 +12,27 @@ from typing import Any
 
 import safetensors.numpy
 
-from ..network import BRANCHES, MLP, MambaMixer, Model, ModelSpec, SelfAttention, narrowest_dtype
+from ..network import (
+    BRANCHES,
+    DTYPES,
+    MLP,
+    MambaMixer,
+    Model,
+    ModelSpec,
+    SelfAttention,
+    narrowest_dtype,
+)
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
+from ._compressing import Compressed
 from ._configs import read_config, write_config
 from ._families import FAMILIES
-from ._sources import HEAD, sources_of
+from ._formats import QUANTIZATION_KEYS
+from ._options import given
+from ._sources import full_name_of, sources_of
 
 # These change how a model was made or how exactly it sums, and not what it computes.
 _INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual"}
+_OUTDATED = {"torch_dtype", "transformers_weights", "auto_map", *QUANTIZATION_KEYS}
 
 
 def save(
@@ -38,17 +51,21 @@ def save(
         raise ValueError("a model that is split over ranks cannot be saved as a checkpoint")
     config, described = _config_of(model, original)
     family, arrays, tensors = FAMILIES[config["model_type"]], model.arrays(), {}
+    compressed = Compressed(model, described, family)
     for name, source in sources_of(described, family).items():
+        if name in compressed.names:
+            continue
         if (array := arrays[name]()).shape != source.weight.shape:
             raise ValueError(f"{name} must have shape {source.weight.shape}, got {array.shape}")
-        for theirs, part in source.split(array).items():
-            tensors[theirs if theirs == HEAD else family.prefix + theirs] = part
+        tensors |= {full_name_of(k, family): part for k, part in source.split(array).items()}
     dtypes = {narrowest_dtype(each).name for each in tensors.values() if each.ndim > 1}
+    if compressed.names and original:  # it may have no matrix of floats to go by
+        saved = given(original.config, "dtype", original.config.get("torch_dtype"))
+        dtypes.add(saved if saved in DTYPES else "float32")
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     if any((each.astype(dtype) != each).any() for each in tensors.values() if each.ndim == 1):
         dtype = "float32"
-    outdated = "torch_dtype", "transformers_weights", "auto_map"
-    config = {name: value for name, value in config.items() if name not in outdated}
+    config = {k: v for k, v in config.items() if k not in _OUTDATED} | compressed.config
     for name in "bos_token_id", "eos_token_id", "pad_token_id":
         config.setdefault(name, text and text.config.get(name))
 
@@ -57,7 +74,7 @@ def save(
     with tempfile.TemporaryDirectory(dir=target) as temporary:
         draft = Path(temporary)
         tensors = {name: each.astype(dtype, copy=False) for name, each in tensors.items()}
-        safetensors.numpy.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+        safetensors.numpy.save_file(tensors | compressed.tensors, draft / WEIGHTS, {"format": "pt"})
         (draft / CONFIG).write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n", "utf-8")
         (draft / WEIGHTS).chmod((draft / CONFIG).stat().st_mode)  # safetensors keeps it private
         if text:
@@ -81,7 +98,10 @@ def _config_of(model: Model, original: Checkpoint | None) -> tuple[dict[str, Any
     wanted, nearest = _outline(model), None
     spec = _present_spec(model)
     candidates = [write_config(spec, model_type) for model_type in FAMILIES]
-    for config in [original.config, *candidates] if original else candidates:
+    if original:  # whether its head is tied was settled by its tensors
+        tied = original.config | {"tie_word_embeddings": spec.share_embeddings_and_output_weights}
+        candidates = [original.config, tied, *candidates]
+    for config in candidates:
         try:
             described = Model(read_config(config))
         except ValueError:

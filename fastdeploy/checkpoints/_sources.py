@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -16,6 +16,8 @@ from ..network import Model, Sections, Weight
 from ._family import Family
 
 HEAD = "lm_head.weight"
+# A stored tensor's name, and a run of each of its first axes.
+Piece: TypeAlias = tuple[str, tuple[range, ...]]
 
 
 @dataclass(frozen=True)
@@ -25,32 +27,39 @@ class Source:
     runs: list[tuple[str, range]]  # of their first axes, in the order in which they are joined
     is_transposed: bool
 
-    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
-        """This rank's share, as a state dict has it. Nothing else is read."""
+    def pieces(self) -> list[Piece]:
+        """Those that this rank needs, in the order of its outputs."""
         weight, shapes = self.weight, list(self.shapes.values())
         spans = [[range(sum(shape[0] for shape in shapes))], *([range(n)] for n in shapes[0][1:2])]
         if weight.spans:
             spans[weight.axis != self.is_transposed] = _merged(weight.spans)
-        blocks = [
-            _join(
-                [files.read(full_names[name], rows, *run) for run in itertools.product(*spans[1:])],
-                1,
-            )
+        return [
+            (name, (rows, *run))
             for name, rows in self._stored_rows(spans[0])
+            for run in itertools.product(*spans[1:])
             if rows
         ]
-        whole = _join(blocks, 0)
-        if len(weight.shape) == 1:
+
+    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
+        """This rank's share, as a state dict has it. Nothing else is read."""
+        is_by_input = self.weight.output_axis == 1 and not self.is_transposed
+        parts = (files.read(full_names[name], *spans) for name, spans in self.pieces())
+        whole = joined(parts, int(is_by_input))
+        if len(self.weight.shape) == 1:
             return whole.ravel()
         return whole.T if self.is_transposed else whole.reshape(len(whole), -1)
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """The whole weight, as the tensors that are stored."""
+        """The whole weight, as the tensors that are stored. A matrix's stored rows may have any
+        length, so this serves its scales too."""
+        whole = array.T if self.is_transposed else array
         ends = list(itertools.accumulate(len(rows) for _, rows in self.runs))
-        parts = np.split(array.T if self.is_transposed else array, ends[:-1])
-        tensors = {name: np.empty(shape, array.dtype) for name, shape in self.shapes.items()}
-        for (name, rows), part in zip(self.runs, parts, strict=True):
-            tensors[name][rows.start : rows.stop] = part.reshape(-1, *self.shapes[name][1:])
+        shapes = self.shapes
+        if self.weight.output_axis is not None:
+            shapes = {name: [shape[0], whole.shape[1]] for name, shape in shapes.items()}
+        tensors = {name: np.empty(shape, array.dtype) for name, shape in shapes.items()}
+        for (name, rows), part in zip(self.runs, np.split(whole, ends[:-1]), strict=True):
+            tensors[name][rows.start : rows.stop] = part.reshape(-1, *shapes[name][1:])
         return tensors
 
     def _stored_rows(self, spans: list[range]) -> Iterator[tuple[str, range]]:
@@ -73,7 +82,7 @@ class StackedSource:
         return {name: shape for each in self.experts for name, shape in each.shapes.items()}
 
     def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
-        return _join([each.read(files, full_names)[None] for each in self.experts], 0)
+        return joined((each.read(files, full_names)[None] for each in self.experts), 0)
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
         parts = (each.split(matrix) for each, matrix in zip(self.experts, array, strict=True))
@@ -96,12 +105,15 @@ class WholeStackSource:
     def experts(self) -> list[WholeStackSource]:
         return [replace(self, expert=index) for index in range(self.weight.shape[0])]
 
-    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
-        runs = [[range(size)] for size in self.weight.shape[: self.weight.axis]]
+    def pieces(self) -> list[Piece]:
+        runs = [[range(size)] for size in self.weight.shape]
+        runs[self.weight.axis] = _merged(self.weight.spans)
         if self.expert is not None:
             runs[0] = [range(self.expert, self.expert + 1)]
-        places = itertools.product(*runs, _merged(self.weight.spans))
-        stack = _join([files.read(full_names[self.name], *at) for at in places], self.weight.axis)
+        return [(self.name, spans) for spans in itertools.product(*runs)]
+
+    def read(self, files: TensorFiles, full_names: dict[str, str]) -> NDArray[Any]:
+        stack = joined((files.read(full_names[name], *spans) for name, spans in self.pieces()), 1)
         return stack if self.expert is None else stack[0]
 
     def split(self, array: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -116,8 +128,9 @@ def _merged(spans: Any) -> list[range]:
     return [range(spans[0].start, spans[-1].stop)] if is_one_run else list(spans)
 
 
-def _join(parts: list[NDArray[Any]], axis: int) -> NDArray[Any]:
+def joined(arrays: Iterable[NDArray[Any]], axis: int) -> NDArray[Any]:
     """In the parts' dtype if they share one of 32 bits or fewer, and otherwise in float32."""
+    parts = list(arrays)
     if len({part.dtype for part in parts}) > 1 or parts[0].dtype == np.float64:
         parts = [part.astype(np.float32) for part in parts]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
@@ -129,6 +142,22 @@ def sources_of(model: Model, family: Family) -> dict[str, AnySource]:
         name: (_stack_of if len(weight.shape) == 3 else _source_of)(name, weight, family)
         for name, _, _, weight in model.named_weights()
     }
+
+
+def sources_by_output(model: Model, family: Family) -> dict[str, AnySource]:
+    """Of the matrices, with a row for each output. Packed ones are so in any family."""
+    sources = sources_of(model, replace(family, stores_in_by_out=False))
+    return {name: each for name, each in sources.items() if each.weight.output_axis is not None}
+
+
+def full_name_of(name: str, family: Family) -> str:
+    return name if name == HEAD else family.prefix + name
+
+
+def embeddings_of(family: Family) -> tuple[str, ...]:
+    """Their modules that are of the class Embedding. The word table comes first."""
+    ours = "embedding.word_embeddings", "embedding.position_embeddings"
+    return tuple(str(family.modules[each]) for each in ours if each in family.modules)
 
 
 def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource | WholeStackSource:

@@ -9,7 +9,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..devices import Device, find_device, first_agreement
-from ..network import Model
+from ..network import Model, restored
+from ..ops.gpu import QuantizedWeight
 from ._gpt import GPTModel
 from ._language_model import LanguageModel
 from ._mamba import MambaModel
@@ -28,7 +29,7 @@ def load_pretrained(
             makes this call, and reads only its own share.
 
     Returns:
-        A `GPTModel` or a `MambaModel`.
+        A `GPTModel` or a `MambaModel`. Quantized weights are restored to floats.
 
     Raises:
         ValueError: Naming an option that is not supported, a tensor that is missing, unexpected or
@@ -47,10 +48,12 @@ def load_pretrained(
 
 
 def with_layers(
-    description: Model, device: Device, read: Callable[[str], NDArray[Any]]
+    description: Model, device: Device, read: Callable[[str], NDArray[Any] | QuantizedWeight]
 ) -> LanguageModel:
     model = object.__new__(MambaModel if description.spec.hybrid_pattern else GPTModel)
     LanguageModel.__init__(
-        model, description, lambda name, weight: device.upload(read(name), weight.dtype)
+        model,
+        description,
+        lambda name, weight: device.upload(restored(read(name), weight.output_axis), weight.dtype),
     )
     return model

@@ -8,7 +8,7 @@ from ._branch import Branch, ResidualNorm
 from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
 from ._decoder import Decoder, DecoderLayer, Embedding
 from ._experts import MixtureOfExperts, expert_width
-from ._levels import Levels
+from ._levels import Levels, restored
 from ._matrices import Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
@@ -26,5 +26,5 @@ __all__ = [
     "MambaMixer", "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections",
     "SelfAttention", "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight",
     "attention_head_dim", "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width",
-    "narrowest_dtype", "prepared",
+    "narrowest_dtype", "prepared", "restored",
 ]  # fmt: skip

@@ -148,7 +148,7 @@ def test_a_tied_head_under_either_name_or_both(tmp_path):
         ("gpt2", {"n_layer": "2"}, "must be an int, got '2'"),
         ("gpt2", {"n_layer": 1}, r"no use for: transformer\.h\.1\."),
         ("gpt2", {"n_layer": 3}, r"lacks the tensors h\.2\.ln_1\.weight, .* and 7 more"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config = .* not supported"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quant_method .* got 'fp8'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type .* got 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "got 'dynamic'"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
