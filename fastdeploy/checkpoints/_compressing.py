@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..network import Levels, Model
+from ..network import Levels, Model, narrowest_dtype
 from ..ops.gpu import QuantizedWeight
 from ._family import Family
 from ._formats import FORMATS, INPUTS, OUTPUTS, Scheme
-from ._sources import HEAD, AnySource, embeddings_of, full_name_of, sources_by_output
+from ._sources import HEAD, AnySource, full_name_of, head_source, sources_by_output
 
 _METHOD = "compressed-tensors"
 _FORMAT = FORMATS[_METHOD]
@@ -20,29 +20,46 @@ _FORMAT = FORMATS[_METHOD]
 
 class Compressed:
     """
+    Args:
+        dtype: The one that other programs will compute in.
+
     Attributes:
         names: Ours, of the weights that it holds.
         tensors: By their full names.
         config: What it changes in config.json.
     """
 
-    def __init__(self, model: Model, described: Model, family: Family) -> None:
+    def __init__(self, model: Model, described: Model, family: Family, dtype: str) -> None:
         self.names: set[str] = set()
         self.tensors: dict[str, NDArray[Any]] = {}
         self.config: dict[str, Any] = {}
         self._family = family
-        self._schemes: dict[str, Scheme | None] = {}  # by the full name of each module
+        self._schemes: dict[str, Scheme | None] = {self._module_of(HEAD): None}  # by module
         held = {name: getattr(part, leaf) for name, part, leaf, _ in model.named_weights()}
         for name, source in sources_by_output(described, family).items():
-            if isinstance(held[name].stored, QuantizedWeight):
-                self.names.add(name)
-                self._add(source, Levels.unpack(held[name].source()))
-            else:
+            if not isinstance(held[name].stored, QuantizedWeight):
                 self._schemes |= dict.fromkeys(map(self._module_of, source.shapes))
-        if self.names:
-            if described.output_layer is None:
-                self._add_tied_head()
+                continue
+            self.names.add(name)
+            matrix = Levels.unpack(held[name].source())
+            if not name.startswith("embedding."):
+                self._add(source, matrix)
+            elif name == "embedding.word_embeddings.weight" and described.output_layer is None:
+                # The table may be rounded, since our loader finds it in the head and ties the two.
+                self._add_table(source, matrix.values().astype(dtype, copy=False))
+                self._add(head_source(source.weight), matrix)
+                self.config["tie_word_embeddings"] = False
+            else:
+                values = matrix.values()
+                self._add_table(source, values.astype(narrowest_dtype(values), copy=False))
+        if any(self._schemes.values()):
             self.config["quantization_config"] = self._describe()
+
+    def _add_table(self, source: AnySource, values: NDArray[Any]) -> None:
+        """As floats, since transformers cannot load a packed embedding."""
+        (name,) = source.shapes
+        self.tensors[full_name_of(name, self._family)] = values
+        self._schemes[self._module_of(name)] = None
 
     def _add(self, source: AnySource, matrix: Levels) -> None:
         groups, bits, inputs = matrix.groups, matrix.bits, matrix.levels.shape[INPUTS]
@@ -69,27 +86,17 @@ class Compressed:
             self._schemes[module := self._module_of(name)] = scheme
             self.tensors |= {f"{module}.{leaf}": each for leaf, each in tensors.items()}
 
-    def _add_tied_head(self) -> None:
-        """vLLM cannot tie a packed table, so that is written twice. Our loader ties it again."""
-        table, head = self._family.prefix + embeddings_of(self._family)[0], self._module_of(HEAD)
-        self._schemes[head] = self._schemes[table]
-        if self._schemes[table]:
-            own = {k: v for k, v in self.tensors.items() if k.startswith(f"{table}.")}
-            self.tensors |= {head + name.removeprefix(table): each for name, each in own.items()}
-            self.config["tie_word_embeddings"] = False
-
     def _describe(self) -> dict[str, Any]:
-        """vLLM finds tables and experts by class, so the commonest scheme targets the class."""
-        by_class: dict[str, dict[Scheme, list[str]]] = defaultdict(lambda: defaultdict(list))
-        embeddings = embeddings_of(self._family)
+        """vLLM finds experts by their class, so the commonest scheme has that as its target."""
+        modules: dict[Scheme, list[str]] = defaultdict(list)
         for module, scheme in self._schemes.items():
             if scheme:
-                kind = "Embedding" if module.endswith(embeddings) else "Linear"
-                by_class[kind][scheme].append(module)
-        groups: list[dict[str, Any]] = []
-        for kind, by_scheme in by_class.items():
-            (usual, _), *others = sorted(by_scheme.items(), key=lambda each: -len(each[1]))
-            groups += [_group_of(usual, [kind]), *(_group_of(*each) for each in others)]
+                modules[scheme].append(module)
+        usual, *others = sorted(modules, key=lambda scheme: -len(modules[scheme]))
+        groups = [
+            _group_of(usual, ["Linear"]),
+            *(_group_of(each, modules[each]) for each in others),
+        ]
         return {
             "quant_method": _METHOD,
             "format": "pack-quantized",

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._checks import check_choice
 from ..network import (
+    DTYPES,
     ModelSpec,
     TransformerConfig,
     attention_head_dim,
@@ -31,6 +32,11 @@ def text_model_of(config: Config) -> dict[str, Any]:
         return dict(config)
     outer = {name: config[name] for name in _SHARED_BY_TOWERS if config.get(name) is not None}
     return inner | outer | {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
+
+
+def saved_dtype(config: Config) -> str | None:
+    name = given(config, "dtype", config.get("torch_dtype"))
+    return name if name in DTYPES else None
 
 
 def read_config(config: Config) -> ModelSpec:

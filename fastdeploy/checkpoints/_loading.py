@@ -20,15 +20,15 @@ from ..devices import Device
 from ..network import DTYPES, Model, ModelSpec
 from ..ops.gpu import QuantizedWeight
 from ._checkpoint import Checkpoint
-from ._configs import read_config
+from ._configs import read_config, saved_dtype
 from ._families import FAMILIES
 from ._family import Family
 from ._formats import Format, Schemes, read_quantization
 from ._inventory import Wanted, check_inventory
-from ._options import Config, given
+from ._options import Config
 from ._packed import PackedMatrices
 from ._quantizing import QUANTIZATIONS, Quantizer
-from ._sources import HEAD, embeddings_of, sources_of
+from ._sources import HEAD, AnySource, embeddings_of, sources_of
 
 _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
 # Constants that older releases of transformers saved among the weights, a vision tower, and
@@ -78,19 +78,14 @@ def open_model(
     spec = dataclasses.replace(spec, config=config)  # a bad split shows before weights are fetched
     family, tensors = FAMILIES[checkpoint.config["model_type"]], checkpoint.tensors()
     stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _SKIPPED.search(name)}
-    tied = _merge_tied_head(stored, tensors, family, spec.share_embeddings_and_output_weights)
-    model = Model(dataclasses.replace(spec, share_embeddings_and_output_weights=tied))
-    sources = sources_of(model, family)
-    wanted = {k: Wanted(shape) for each in sources.values() for k, shape in each.shapes.items()}
-    quantized: PackedMatrices | Quantizer | None = None
-    if found := _quantization_of(checkpoint, tensors):
-        quantized = PackedMatrices(*found, model, family, tensors, stored)
-        wanted = quantized.inventory(wanted)
-        if quantization:
-            _require_bits(checkpoint, quantized, family, quantization)
+    tied = spec.share_embeddings_and_output_weights and _merge_tied_head(stored, tensors, family)
+    spec = dataclasses.replace(spec, share_embeddings_and_output_weights=tied)
+    model, sources, packed = _account(checkpoint, spec, tensors, stored)
+    quantized: PackedMatrices | Quantizer | None = packed
+    if packed and quantization:
+        _require_bits(checkpoint, packed, family, quantization)
     elif quantization:
         quantized = Quantizer(quantization, model, sources, tensors, stored)
-    check_inventory(checkpoint.name, wanted, stored, tensors)
 
     # It appears only on a terminal, once loading proves slow.
     with tqdm(desc="Loading", total=len(sources), delay=2, disable=None, leave=False) as bar:
@@ -115,9 +110,29 @@ def _choose_dtype(dtype: str, config: Config, device: Device) -> str:
         raise ValueError("dtype bfloat16 needs a GPU of compute capability 8.0 or more")
     if dtype != "auto":
         return dtype
-    saved = given(config, "dtype", config.get("torch_dtype"))
+    saved = saved_dtype(config)
     # float16 would halve the memory, but a model trained in bfloat16 can overflow it.
-    return saved if saved in DTYPES and (saved != "bfloat16" or has_bfloat16) else "float32"
+    return saved if saved and (saved != "bfloat16" or has_bfloat16) else "float32"
+
+
+def _account(
+    checkpoint: Checkpoint, spec: ModelSpec, tensors: TensorFiles, stored: dict[str, str]
+) -> tuple[Model, dict[str, AnySource], PackedMatrices | None]:
+    """The model, and where its weights are. The tensors must be just those that it needs."""
+    model, family, packed = Model(spec), FAMILIES[checkpoint.config["model_type"]], None
+    sources = sources_of(model, family)
+    wanted = {k: Wanted(shape) for each in sources.values() for k, shape in each.shapes.items()}
+    if found := _quantization_of(checkpoint, tensors):
+        packed = PackedMatrices(*found, model, family, tensors, stored)
+        wanted = packed.inventory(wanted)
+    check_inventory(checkpoint.name, wanted, stored, tensors)
+    # We save a tied table that is quantized as a packed head and an embedding of floats.
+    if packed and packed.restores_to(HEAD, table := f"{embeddings_of(family)[0]}.weight"):
+        del stored[table]
+        tied = _merge_tied_head(stored, tensors, family)
+        spec = dataclasses.replace(spec, share_embeddings_and_output_weights=tied)
+        return _account(checkpoint, spec, tensors, stored)
+    return model, sources, packed
 
 
 def _quantization_of(checkpoint: Checkpoint, tensors: TensorFiles) -> tuple[Format, Schemes] | None:
@@ -144,13 +159,8 @@ def _require_bits(
         )
 
 
-def _merge_tied_head(
-    stored: dict[str, str], tensors: TensorFiles, family: Family, is_tied: bool
-) -> bool:
-    """A tied table may be saved under either name or both. If the two differ, it is not tied.
-
-    A packed one is saved twice and called untied, since other programs cannot tie those.
-    """
+def _merge_tied_head(stored: dict[str, str], tensors: TensorFiles, family: Family) -> bool:
+    """A tied table may be saved under either name or both. If the two differ, it is not tied."""
 
     def tensors_of(module: str) -> dict[str, str]:
         start = f"{module}."
@@ -159,8 +169,6 @@ def _merge_tied_head(
     ours, theirs = embeddings_of(family)[0], HEAD.removesuffix(".weight")
     table, head = tensors_of(ours), tensors_of(theirs)
     head.pop("bias", None)
-    if not (is_tied or (table and head and "weight" not in head)):
-        return False
     if (table and head) and (
         table.keys() != head.keys() or not all(_are_equal(tensors, table[k], head[k]) for k in head)
     ):

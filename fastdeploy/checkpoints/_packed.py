@@ -19,6 +19,7 @@ from ._inventory import FLOATS, INDICES, WORDS, Wanted
 from ._sources import StackedSource, embeddings_of, joined, sources_by_output
 
 T = TypeVar("T")
+_COMPARED_ROWS = 256
 
 
 class PackedMatrices:
@@ -83,6 +84,19 @@ class PackedMatrices:
             if packed.order is None or not ours.startswith("embedding."):  # rows are read in order
                 return packed
         return _floats(whole).T if source.weight.output_axis == 1 else _floats(whole)
+
+    def restores_to(self, packed: str, floats: str) -> bool:
+        """Whether the second matrix is the first, rounded to its own dtype."""
+        if packed not in self.schemes or floats in self.schemes:
+            return False
+        outputs, inputs = map(range, self._shapes[packed])
+
+        def agree(rows: range) -> bool:
+            found = _floats(self._piece(floats, (rows, inputs)))
+            expected = _floats(self._piece(packed, (rows, inputs))).astype(found.dtype)
+            return expected.tobytes() == found.tobytes()
+
+        return all(agree(outputs[at : at + _COMPARED_ROWS]) for at in outputs[::_COMPARED_ROWS])
 
     def _tensors_of(self, name: str, scheme: Scheme) -> dict[str, Wanted]:
         form, shape = self._format, self._shapes[name]

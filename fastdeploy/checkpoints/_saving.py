@@ -14,7 +14,6 @@ import safetensors.numpy
 
 from ..network import (
     BRANCHES,
-    DTYPES,
     MLP,
     MambaMixer,
     Model,
@@ -24,10 +23,9 @@ from ..network import (
 )
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
 from ._compressing import Compressed
-from ._configs import read_config, write_config
+from ._configs import read_config, saved_dtype, write_config
 from ._families import FAMILIES
 from ._formats import QUANTIZATION_KEYS
-from ._options import given
 from ._sources import full_name_of, sources_of
 
 # These change how a model was made or how exactly it sums, and not what it computes.
@@ -51,7 +49,8 @@ def save(
         raise ValueError("a model that is split over ranks cannot be saved as a checkpoint")
     config, described = _config_of(model, original)
     family, arrays, tensors = FAMILIES[config["model_type"]], model.arrays(), {}
-    compressed = Compressed(model, described, family)
+    saved = (original and saved_dtype(original.config)) or "float32"
+    compressed = Compressed(model, described, family, saved)
     for name, source in sources_of(described, family).items():
         if name in compressed.names:
             continue
@@ -59,9 +58,8 @@ def save(
             raise ValueError(f"{name} must have shape {source.weight.shape}, got {array.shape}")
         tensors |= {full_name_of(k, family): part for k, part in source.split(array).items()}
     dtypes = {narrowest_dtype(each).name for each in tensors.values() if each.ndim > 1}
-    if compressed.names and original:  # it may have no matrix of floats to go by
-        saved = given(original.config, "dtype", original.config.get("torch_dtype"))
-        dtypes.add(saved if saved in DTYPES else "float32")
+    if compressed.names:  # it may have no matrix of floats to go by
+        dtypes.add(saved)
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     if any((each.astype(dtype) != each).any() for each in tensors.values() if each.ndim == 1):
         dtype = "float32"

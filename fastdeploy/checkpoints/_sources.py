@@ -150,6 +150,10 @@ def sources_by_output(model: Model, family: Family) -> dict[str, AnySource]:
     return {name: each for name, each in sources.items() if each.weight.output_axis is not None}
 
 
+def head_source(weight: Weight) -> Source:
+    return Source(weight, {HEAD: list(weight.shape)}, [(HEAD, range(weight.shape[0]))], False)
+
+
 def full_name_of(name: str, family: Family) -> str:
     return name if name == HEAD else family.prefix + name
 
@@ -179,7 +183,7 @@ def _their_module(name: str, family: Family) -> str | tuple[str, ...]:
 def _source_of(name: str, weight: Weight, family: Family, expert: int = 0) -> Source:
     (module, _, leaf), shape = name.rpartition("."), list(weight.shape)
     if module == "output_layer":
-        return Source(weight, {HEAD: shape}, [(HEAD, range(shape[0]))], False)
+        return head_source(weight)
     is_transposed = weight.output_axis == 1 and not family.stores_in_by_out
     if is_transposed:
         shape.reverse()

@@ -155,9 +155,25 @@ def test_quantizing_at_load(row, quantization, floats, tmp_path):
 
     llm.save_pretrained(tmp_path / "once")
     LLM(tmp_path / "once", quantization=quantization).save_pretrained(tmp_path / "twice")
-    for copy in LLM(tmp_path / "twice"), pickle.loads(pickle.dumps(other)):
-        assert bits_of(copy) == found
+    loaded, unpickled = LLM(tmp_path / "twice"), pickle.loads(pickle.dumps(other))
+    assert bits_of(unpickled) == found
+    assert bits_of(loaded) == found | ({"word_embeddings": None} if "output_layer" in found else {})
+    for copy in loaded, unpickled:
         assert scores(copy, params=PARAMS).tolist() == scores_of(alone).tolist()
+
+
+def test_a_tied_table_is_saved_in_16_bits_and_found_in_the_head(floats, tmp_path):
+    shutil.copytree(floats("llama tied"), tmp_path, dirs_exist_ok=True)
+    edit(tmp_path, dict.fromkeys(load_file(tmp_path / "model.safetensors"), np.float16))
+    config = json.loads((tmp_path / "config.json").read_text()) | {"dtype": "float16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (llm := LLM(tmp_path, quantization="wint4")).save_pretrained(tmp_path)
+    table = "model.embed_tokens.weight"
+    assert load_file(tmp_path / "model.safetensors")[table].dtype == np.float16
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float16"
+    assert scores(LLM(tmp_path)).tolist() == scores(llm).tolist()
+    edit(tmp_path, {table: lambda old: np.concatenate([old[:-1], old[:1]])})
+    assert bits_of(LLM(tmp_path)).items() >= {("word_embeddings", None), ("output_layer", 8)}
 
 
 def test_a_changed_matrix_becomes_floats_and_the_others_stay(floats, tmp_path):
@@ -236,6 +252,16 @@ CHECKPOINTS = {
     "ct": ("llama", CT, {"group_size": 48}, {}),
     "ct permuted": ("llama", CT, {"desc_act": True, "sym": True}, {}),
     "ct stacks": ("granitemoehybrid", CT, {"group_size": -1}, {}),
+    "ct tied": (
+        "llama tied",
+        CT,
+        {
+            "sym": True,
+            "config": {"config_groups": BY_NAME},
+            "modules": {"o_proj|embed": {"bits": 8, "group_size": -1}},
+        },
+        {"out_proj": 8, "word_embeddings": 8},
+    ),
     "ct targets": (
         "llama",
         CT,
