@@ -1,4 +1,4 @@
-// Activations, from the special function unit.
+// Activations, mostly from the special function unit.
 #pragma once
 
 #include "cuda/intrinsics.cuh"
@@ -6,6 +6,12 @@
 namespace fd {
 
 __device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
+
+struct FastExp {
+  __device__ __forceinline__ float operator()(float x) const { return fast_exp(x); }
+};
+
+__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 __device__ __forceinline__ float silu(float x) { return x / (1 + fast_exp(-x)); }
 

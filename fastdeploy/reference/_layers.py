@@ -103,12 +103,27 @@ def norm_heads(
 
 
 def rescale(
-    x: Array, bias: Array | None, scale: float = 1.0, softcap: float = 0.0, *, widen: bool = False
+    x: Array,
+    bias: Array | None,
+    scale: float = 1.0,
+    softcap: float = 0.0,
+    *,
+    widen: bool = False,
+    addend: Array | None = None,
 ) -> Array:
     y = (x.astype(np.float64) if bias is None else _plus(x, bias)) * scale
-    return (softcap * np.tanh(y / softcap) if softcap else y).astype(
+    y = softcap * np.tanh(y / softcap) if softcap else y
+    return (y if addend is None else y + addend.astype(np.float64)).astype(
         np.float32 if widen else x.dtype
     )
+
+
+def gate(x: Array, by: Array, function: str) -> Array:
+    by = by.astype(np.float64)
+    with np.errstate(all="ignore"):
+        sigmoid = 1 / (1 + np.exp(-by))
+    factor = {"linear": by, "sigmoid": sigmoid, "silu": by * sigmoid}[function]
+    return (x.astype(np.float64) * factor).astype(x.dtype)
 
 
 def decay_rates(logs: Array) -> Array:

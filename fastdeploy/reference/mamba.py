@@ -68,6 +68,39 @@ def selective_scan(
     return out
 
 
+def gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    dt: Array,
+    beta: Array,
+    A: Array,
+    dt_bias: Array,
+    state: Array,
+    cu_seqlens: Array,
+    slots: Array,
+    past_lens: Array,
+) -> Array:
+    q, k, v, dt, beta, A, dt_bias = (
+        array.astype(np.float64) for array in (q, k, v, dt, beta, A, dt_bias)
+    )
+    q, k = (array.repeat(v.shape[1] // array.shape[1], axis=1) for array in (q, k))
+    q, k = (array / np.sqrt((array**2).sum(axis=2, keepdims=True) + 1e-6) for array in (q, k))
+    decays = np.exp(np.logaddexp(0, dt + dt_bias.ravel()) * A.ravel())
+    strengths = np.exp(-np.logaddexp(0, -beta))
+
+    out, hidden = np.zeros(v.shape), state.astype(np.float64)
+    for row, slot, position in packed_tokens(cu_seqlens, slots, past_lens):
+        if position == 0:
+            hidden[slot] = 0
+        hidden[slot] *= decays[row, :, None, None]
+        error = v[row] - np.einsum("hk,hkv->hv", k[row], hidden[slot])
+        hidden[slot] += np.einsum("h,hk,hv->hkv", strengths[row], k[row], error)
+        out[row] = np.einsum("hk,hkv->hv", q[row], hidden[slot]) / math.sqrt(q.shape[2])
+    state[...] = hidden
+    return out
+
+
 def gated_rms_norm(
     x: Array, gate: Array | None, weight: Array, *, group_size: int | None = None, eps: float = 1e-5
 ) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastdeploy.ops.gpu.for_layers import ACTIVATIONS
+from fastdeploy.ops.gpu.for_layers import ACTIVATIONS, GATES
 from tests.ops.test_linear import panels_of
 from tests.ops.test_sample import pack_mask
 from tests.parity import FLOATS, i32, i64
@@ -303,6 +303,21 @@ class Calls:
             chunk_size=self._pick(None, 1, 2, 3),
         )
 
+    def gated_delta_rule(self):
+        (tokens, sequences), key_heads = self._sequences(), self._pick(1, 2)
+        heads, key_size = key_heads * self._pick(1, 3), self._width()
+        value_size = self._pick(1, 9, 32)
+        return sequences | dict(
+            q=self._floats(tokens, key_heads, key_size),
+            k=self._floats(tokens, key_heads, key_size),
+            v=self._floats(tokens, heads, value_size),
+            dt=self._floats(tokens, heads),
+            beta=self._floats(tokens, heads),
+            A=-np.abs(self._floats(heads)),
+            dt_bias=self._floats(heads),
+            state=self._floats(6, heads, key_size, value_size, dtype=np.float32),
+        )
+
     def gated_rms_norm(self):
         size = self._width()
         shape = self._batch, size * self._pick(1, 3)
@@ -397,7 +412,13 @@ class Calls:
             scale=self._pick(1.0, 0.3),
             softcap=self._pick(0.0, 2.0),
             widen=self._pick(False, True),
+            addend=self._pick(None, self._floats(self._batch, width)),
         )
+
+    def gate(self):
+        rows, width = self._batch, self._width()
+        by = self._floats(self._pick(1, rows), self._pick(1, width))
+        return dict(x=self._floats(rows, width), by=by, function=self._pick(*GATES))
 
     def norm_heads(self):
         size = self._width()

@@ -40,6 +40,8 @@ APPROXIMATE = {
     "embedding_renorm": 0,
     "causal_conv1d": 1e-5,
     "selective_scan": 1e-4,
+    "gated_delta_rule": 1e-5,
+    "gate": 1e-5,
     "gated_rms_norm": 1e-5,
     "cached_attention": 1e-5,
     "rotary_angles": 1e-6,

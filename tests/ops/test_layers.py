@@ -8,9 +8,11 @@ from fastdeploy import reference
 from fastdeploy.ops.gpu import embedding_gather, gated_rms_norm
 from fastdeploy.ops.gpu.for_layers import (
     ACTIVATIONS,
+    GATES,
     activate,
     add_norm,
     decay_rates,
+    gate,
     norm_heads,
     rescale,
     rotary_angles,
@@ -25,6 +27,7 @@ OPS = (
     activate,
     add_norm,
     decay_rates,
+    gate,
     norm_heads,
     rescale,
     rotary_angles,
@@ -91,6 +94,21 @@ class LayerOpsTest(OpTest):
             self.check(rescale, x, bias, widen=widen)
             self.check(rescale, x, None, 0.25, widen=widen)
             self.check(rescale, x, bias, 7.3, 5.0, widen=widen, tolerance=rounding_of(dtype))
+            self.check(rescale, x, bias, 0.25, widen=widen, addend=x[::-1])
+
+    @on_backends()
+    def test_gate(self):
+        for (dtype, function), layout in itertools.product(
+            zip(FLOATS, GATES, strict=True), LAYOUTS
+        ):
+            x = self.normal((3, 21), dtype, layout)
+            for shape in (3, 21), (1, 21), (3, 1):
+                by = self.normal(shape, FLOAT32, layout)
+                self.check(gate, x, by, function, tolerance=rounding_of(dtype))
+        wide = f32([[*np.linspace(-12, 12, 99), -1e4, 1e4, np.nan]])
+        for function in GATES:
+            self.check(gate, np.ones_like(wide), wide, function, tolerance=rounding_of(FLOAT32))
+        self.assert_refused(ValueError, r"by must broadcast to \[3, 21\]", gate, x, x[:2], "silu")
 
     @on_backends()
     def test_a_soft_cap_over_its_range(self):

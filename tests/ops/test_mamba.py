@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from fastdeploy.ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
+from fastdeploy.ops.gpu import causal_conv1d, gated_delta_rule, gated_rms_norm, selective_scan
 from tests.ops.sequence_ops import SLOTS, SequenceOpTests, as_columns, sequences, tolerance
 from tests.parity import FLOATS, LAYOUTS, OpTest, f32, i64, on_backends
 
@@ -217,6 +217,71 @@ class SelectiveScanTest(SequenceOpTests, OpTest):
             self.assert_bad(error, f"{name} {message}", good | {name: value})
         limits = {"dt_min": 2, "dt_max": 1}
         self.assert_bad(ValueError, "dt_min must be at most dt_max, got 2 and 1", good | limits)
+
+
+class GatedDeltaRuleTest(SequenceOpTests, OpTest):
+    op = staticmethod(gated_delta_rule)
+    packed, states, states_are_copies = ("v", "q", "k", "dt", "beta"), ("state",), False
+    sizes = tuple(
+        dict(zip(["heads", "key_heads", "key_size", "value_size"], sizes, strict=True))
+        for sizes in [
+            (1, 1, 1, 1),
+            (6, 3, 7, 5),
+            (1, 1, 128, 64),
+            (1, 1, 132, 33),
+            (2, 1, 256, 16),
+            (1, 1, 255, 9),
+            (0, 1, 4, 4),
+            (2, 1, 4, 0),
+        ]
+    )
+    real_size = {"heads": 4, "key_heads": 2, "key_size": 128, "value_size": 128}  # noqa: RUF012
+
+    def make(self, tokens, dtype=np.float32, heads=2, key_heads=1, key_size=12, value_size=32):
+        """The state decays slowly, so that a wrong one shows many tokens later."""
+        return {
+            "q": self.normal(tokens, key_heads, key_size, dtype=dtype),
+            "k": self.normal(tokens, key_heads, key_size, dtype=dtype),
+            "v": self.normal(tokens, heads, value_size, dtype=dtype),
+            "dt": self.normal(tokens, heads, dtype=dtype),
+            "beta": self.normal(tokens, heads, dtype=dtype),
+            "A": -np.exp(self.normal(heads)) / 5,
+            "dt_bias": self.normal(heads) - 2,
+            "state": self.normal(SLOTS, heads, key_size, value_size),
+        }
+
+    @on_backends()
+    def test_keys_of_any_length_and_gates_at_their_ends(self):
+        arguments = self.make(6, np.float16) | sequences([6], [1], [3])
+        lengths = np.float16([0, 1e-4, 1e4, 1, 1, 1])[:, None, None]
+        arguments |= {name: arguments[name] * lengths for name in "qk"}
+        arguments["dt"][3], arguments["beta"][4:] = [-1e4, 1e4], [[-1e4], [1e4]]
+        self.check_op(arguments)
+
+    @on_backends("emulator")
+    def test_decode_moves_little_but_the_state(self):
+        arguments = self.make(2, FLOATS[1], key_size=128, value_size=128)
+        with self.backend.emulator.counting() as counts:
+            self.run_op(arguments | sequences([1, 1], [0, 5], [1, 1]))
+        state_bytes = arguments["state"][:2].nbytes
+        self.assertEqual((counts["launches"], counts["syncs"], counts["barriers"]), (1, 0, 2))
+        self.assertEqual(counts["stored_bytes"], state_bytes + arguments["v"].nbytes)
+        self.assertLess(counts["loaded_bytes"], 1.25 * state_bytes)
+
+    @on_backends()
+    def test_bad_arguments(self):
+        good = self.mixed_batch()
+        for error, name, value, message in [
+            (ValueError, "q", self.normal(29, 1, 257), r".* \[any, 1 or more, 1 to 256\]"),
+            (ValueError, "k", self.normal(29, 2, 12), r"must have shape \[29, 1, 12\]"),
+            (TypeError, "v", good["v"].astype("f2"), "must have dtype float32, got float16"),
+            (ValueError, "beta", self.normal(29, 3), r"must have shape \[29, 2\], got \[29, 3\]"),
+            (TypeError, "state", good["state"].astype("f2"), "must have dtype float32"),
+            (ValueError, "state", good["state"][:, :1], r"must have shape \[any, 2, 12, 32\]"),
+        ]:
+            self.assert_bad(error, f"{name} {message}", good | {name: value})
+        more = dict.fromkeys("qk", self.normal(29, 3, 12))
+        self.assert_bad(ValueError, "q has 3 heads, which must divide v's 2 heads", good | more)
 
 
 class GatedRmsNormTest(OpTest):

@@ -9,10 +9,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct FastExp {
-  __device__ __forceinline__ float operator()(float x) const { return fast_exp(x); }
-};
-
 template <class T, bool kWhole>
 __global__ void __launch_bounds__(kThreads) activate_kernel(FD_PARAMS ActivateParams params) {
   wait_for_kernel_before();

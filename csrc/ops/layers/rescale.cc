@@ -18,13 +18,14 @@ void run(Call& call) {
   RescaleParams params{{values, bias.any_vector(x.dtype, values.cols)}, scale.real, softcap.real};
   if (!std::isfinite(softcap.real) || softcap.real < 0)
     softcap.reject("must be finite and 0 or more, got ", softcap.real);
+  params.addend = call["addend"].any_matrix(x.dtype, values.rows, values.cols);
   params.out = call.output().any_matrix(kFloats);
   if (x.numel() > 0) call.launch(params);
 }
 
 const RegisterOp op({.name = "rescale",
                      .parameters = {tensor("x"), tensor("bias").optional(), real("scale"),
-                                    real("softcap"), flag("widen")},
+                                    real("softcap"), flag("widen"), tensor("addend").optional()},
                      .outputs = {"out"},
                      .infer = infer,
                      .run = run});

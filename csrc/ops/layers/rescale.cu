@@ -12,7 +12,8 @@ struct Elements : RescaleParams {
     const int64_t row = item / out.cols, col = item - row * out.cols;
     const float value = x.values[row].real(col);
     const float scaled = (x.bias.data ? value + x.bias.real(col) : value) * scale;
-    out[row].set_real(col, softcap > 0 ? soft_cap(scaled, softcap) : scaled);
+    const float capped = softcap > 0 ? soft_cap(scaled, softcap) : scaled;
+    out[row].set_real(col, addend.data ? capped + addend[row].real(col) : capped);
   }
 };
 

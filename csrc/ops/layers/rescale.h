@@ -1,5 +1,5 @@
-// rescale: (x + bias) * scale, softly capped, in the dtype of `out`. These are the steps between a
-// model's larger ops, which then needs no arithmetic from a framework.
+// rescale: (x + bias) * scale, softly capped, plus an addend, in the dtype of `out`. These are the
+// steps between a model's larger ops, which then needs no arithmetic from a framework.
 #pragma once
 
 #include "cpu/isa.h"
@@ -11,7 +11,7 @@ namespace fd {
 struct RescaleParams {
   Biased x;
   float scale, softcap;  // a cap of 0 is none
-  AnyMatrix out;
+  AnyMatrix addend, out;
 };
 
 template <Isa>

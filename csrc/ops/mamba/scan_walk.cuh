@@ -2,6 +2,7 @@
 // state in registers. A warp has 8 rows, and a lane 16 bytes of each 512.
 #pragma once
 
+#include "cuda/math.cuh"
 #include "cuda/quad.cuh"
 #include "cuda/reduce.cuh"
 #include "ops/mamba/scan.h"
@@ -46,8 +47,6 @@ struct Tile {
 // A thread's part of the tile's state.
 template <int kQuads>
 using State = Quad<float>[kWarpRows][kQuads];
-
-__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // Sums each of a lane's values over the warp. Lane 4 i gets sum i. Each of the first rounds hands
 // half of the values to a partner, so eight sums take 9 shuffles and not 40.

@@ -15,7 +15,7 @@ from .embedding_training import (
     embedding_norms,
     embedding_renorm,
 )
-from .mamba import causal_conv1d, gated_rms_norm, selective_scan
+from .mamba import causal_conv1d, gated_delta_rule, gated_rms_norm, selective_scan
 from .matrices import linear
 from .moe import moe_experts, moe_route
 from .padding import (
@@ -54,6 +54,7 @@ __all__ = [
     "embedding_gather_backward",
     "embedding_norms",
     "embedding_renorm",
+    "gated_delta_rule",
     "gated_rms_norm",
     "get_padding_offset",
     "get_token_penalty_multi_scores",

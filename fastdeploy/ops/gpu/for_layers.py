@@ -10,6 +10,8 @@ from ..._checks import check_choice
 
 # In the order of Activation in csrc/ops/layers/activate.h.
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
+# In the order of Gate in csrc/ops/layers/gate.h.
+GATES = ("linear", "sigmoid", "silu")
 
 
 def embedding_checked_ids(ids: Tensor, rows: int) -> Tensor:
@@ -89,11 +91,23 @@ def panel_rows(ids: Tensor, panels: Tensor, rows: int, vocab_start: int) -> Tens
 
 
 def rescale(
-    x: Tensor, bias: Tensor | None, scale: float = 1.0, softcap: float = 0.0, *, widen: bool = False
+    x: Tensor,
+    bias: Tensor | None,
+    scale: float = 1.0,
+    softcap: float = 0.0,
+    *,
+    widen: bool = False,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """y = (x + bias) * scale for `x` [T, D], and then `softcap * tanh(y / softcap)` unless that is
-    0. The result is float32 if `widen`."""
-    return call("rescale", x, bias, scale, softcap, widen)[0]
+    """y = (x + bias) * scale for `x` [T, D], then `softcap * tanh(y / softcap)` unless that is 0,
+    plus `addend` [T, D]. The result is float32 if `widen`."""
+    return call("rescale", x, bias, scale, softcap, widen, addend)[0]
+
+
+def gate(x: Tensor, by: Tensor, function: str) -> Tensor:
+    """x * f(by) for `x` [T, D]. `by` has that shape, or just one row, or just one column."""
+    check_choice("gate: function", function, GATES)
+    return call("gate", x, by, GATES.index(function))[0]
 
 
 def decay_rates(logs: Tensor) -> Tensor:

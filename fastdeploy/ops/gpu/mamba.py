@@ -1,4 +1,4 @@
-"""The three steps between a Mamba-2 mixer's projections.
+"""The steps between the projections of a Mamba-2 mixer, or of a Gated DeltaNet.
 
 T tokens of B sequences are packed end to end, and each sequence keeps its state in one of S slots,
 so prefill, chunked prefill and decode are the same call. Three int32 or int64 tensors say how:
@@ -116,6 +116,57 @@ def selective_scan(
     sequences = cu_seqlens, slots, past_lens
     options = dt_min, dt_max, chunk_size
     return call("selective_scan", x, dt, A, B, C, D, dt_bias, state, *sequences, *options)[0]
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dt: Tensor,
+    beta: Tensor,
+    A: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    cu_seqlens: Tensor,
+    slots: Tensor,
+    past_lens: Tensor,
+) -> Tensor:
+    """Runs the recurrence of Gated DeltaNet. For each head, token by token:
+
+        q, k = q / sqrt(q @ q + 1e-6), k / sqrt(k @ k + 1e-6)
+        state = exp(softplus(dt + dt_bias) * A) * state
+        state = state + sigmoid(beta) * outer(k, v - k @ state)
+        y = q @ state / sqrt(K)
+
+    Args:
+        q: [T, G, K], with K from 1 to 256. Each run of H / G heads shares one of the G key heads.
+        k: Like `q`.
+        v: [T, H, V] in the dtype of `q`, for H heads of size V.
+        dt: [T, H]. Qwen calls it `a`.
+        beta: [T, H], before its sigmoid. Qwen calls it `b`.
+        A: [H], negative for a state that decays. Checkpoints store `log(-A)`.
+        dt_bias: [H].
+        state: float32 [S, H, K, V], updated in place.
+        cu_seqlens: Where each sequence starts, then the end. Rows outside them all give zeros.
+        slots: Each sequence's slot in `state`. A negative one gives zeros.
+        past_lens: Each sequence's earlier tokens. At 0 its state starts from zeros.
+
+    Returns:
+        y, [T, H, V] in the dtype of `v`.
+
+    Example:
+        With no decay and a beta of 0, each token moves what its key holds halfway to its value.
+
+        >>> import numpy as np
+        >>> k, v = np.ones((2, 1, 1), np.float32), np.full((2, 1, 1), 8, np.float32)
+        >>> zeros, state = np.zeros((2, 1), np.float32), np.empty((1, 1, 1, 1), np.float32)
+        >>> fresh = np.int32([0, 2]), np.int32([0]), np.int32([0])
+        >>> y = gated_delta_rule(k, k, v, zeros, zeros, zeros[0], zeros[0], state, *fresh)
+        >>> y.ravel().round(3).tolist()
+        [4.0, 6.0]
+    """
+    sequences = cu_seqlens, slots, past_lens
+    return call("gated_delta_rule", q, k, v, dt, beta, A, dt_bias, state, *sequences)[0]
 
 
 def gated_rms_norm(
