@@ -23,6 +23,7 @@ SECTIONS = {
     "buffers": ([cases.their_buffers], None, 1),
     "logprobs": ([cases.logprobs], None, 1),
     "transformers": ([transformers_cases.in_generate], None, 1),
+    "delta-rule": ([transformers_cases.delta_rule], None, 1),
     "gathers": ([cases.gathers], None, 1),
     "tiny": ([cases.tiny], None, 1),
     "scaling": ([cases.scaling], None, 1),

@@ -275,6 +275,7 @@ def tiny(inputs: Inputs) -> Cases:
             "selective_scan",
             (heads, x[:, :2].copy(), -real, heads, heads, real, real, cache, *slots),
         ),
+        ("gated_delta_rule", (*[heads] * 3, *[x[:, :2].copy()] * 2, -real, real, cache, *slots)),
         ("gated_rms_norm", (x, x, x[0])),
         ("cached_attention", (heads, heads, heads, cache, cache, *slots)),
     ]

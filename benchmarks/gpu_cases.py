@@ -262,6 +262,95 @@ def _mamba_decode(device: str, batch: int) -> list[Trial]:
     return [Trial({OURS: lambda _: ops.selective_scan(*args)}, is_right, _copy_of(state))]
 
 
+def _transformers_delta_rule(q: Any, k: Any, v: Any, *others: Any) -> Run:
+    from transformers.models.qwen3_next import modeling_qwen3_next as peer
+
+    dt, beta, a, dt_bias, state = others
+    q, k, v, dt, beta = (x.unflatten(0, (len(state), -1)) for x in (q, k, v, dt, beta))
+    is_decode, start = q.shape[1] == 1, state.clone()
+    rule = peer.torch_recurrent_gated_delta_rule if is_decode else peer.torch_chunk_gated_delta_rule
+    options = dict(initial_state=start, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+    def run(_: int) -> Any:
+        g = a * torch.nn.functional.softplus(dt.float() + dt_bias)
+        return rule(q, k, v, g=g, beta=beta.sigmoid(), **options)[0].flatten(0, 1)
+
+    return run
+
+
+def delta_rule(device: str, batch: int, length: int, dtype: Any = torch.bfloat16) -> list[Trial]:
+    """A layer of Qwen3-Next. The floor is a copy of the state, or for a prompt of the values."""
+
+    def random(*shape: int) -> Any:
+        return torch.randn(batch * length, *shape, dtype=dtype, device=device)
+
+    heads = 32
+    q, k, v = random(heads // 2, 128), random(heads // 2, 128), random(heads, 128)
+    a, dt_bias = -torch.rand(2, heads, device=device)
+    state = torch.randn(batch, heads, 128, 128, device=device)
+    floats = q, k, v, random(heads), random(heads), a, dt_bias, state
+    slots = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    sequences = slots * length, slots[:-1], torch.ones_like(slots[1:])
+    first_head = [x[:, :1] if x.ndim > 1 else x[:1] for x in floats]
+    expected = reference.gated_delta_rule(*map(np.copy, map(_to_numpy, [*first_head, *sequences])))
+    contenders: dict[str, Run] = {OURS: lambda _: ops.gated_delta_rule(*floats, *sequences)}
+    if importlib.util.find_spec("transformers"):
+        contenders["transformers"] = _transformers_delta_rule(*floats)
+
+    def is_right(_: str, out: Any) -> bool:
+        return _is_near(out[:, :1].cpu(), torch.from_numpy(expected))
+
+    return [Trial(contenders, is_right, _copy_of(state if length == 1 else v))]
+
+
+def _route(device: str, rows: int) -> list[Trial]:
+    """8 of 128 experts, as in Qwen3-30B-A3B. No two scores of a token are equal."""
+    scores = (torch.rand(rows, 128, device=device).argsort() / 16).bfloat16()
+
+    def in_pytorch(_: int) -> tuple[Any, Any]:
+        weights, experts = scores.softmax(1, torch.float32).topk(8)
+        return experts, weights / weights.sum(1, keepdim=True)
+
+    experts, weights = reference.moe_route(_to_numpy(scores), 8)
+
+    def is_right(_: str, out: Any) -> bool:
+        return np.array_equal(_to_numpy(out[0]), experts) and np.allclose(
+            _to_numpy(out[1]), weights, rtol=1e-4
+        )
+
+    contenders = {OURS: lambda _: ops.moe_route(scores, 8), "PyTorch": in_pytorch}
+    return [Trial(contenders, is_right, _copy_of(scores))]
+
+
+def _experts(device: str, rows: int, size: int) -> list[Trial]:
+    """8 of 128 experts, each 3/8 of `size` wide. PyTorch loops over the chosen ones, which are
+    found ahead of time. The floor moves as many bytes as their weights have."""
+
+    def random(*shape: int) -> Any:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device) / shape[-1] ** 0.5
+
+    width = size * 3 // 8
+    x, gate_up, down = random(rows, size), random(128, 2 * width, size), random(128, size, width)
+    experts, weights = ops.moe_route(torch.randn(rows, 128, device=device), 8)
+    chosen = {each: torch.where(experts == each) for each in experts.unique().tolist()}
+
+    def loop(dtype: Any) -> Any:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert, (tokens, places) in chosen.items():
+            gate, up = (x[tokens].to(dtype) @ gate_up[expert].to(dtype).T).chunk(2, 1)
+            y = (torch.nn.functional.silu(gate) * up) @ down[expert].to(dtype).T
+            out.index_add_(0, tokens, y * weights[tokens, places, None])
+        return out
+
+    expected = loop(torch.float32)
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.moe_experts(x, experts, weights, gate_up, down),
+        "PyTorch": lambda _: loop(torch.bfloat16),
+    }
+    floor = _copy_of(gate_up[: len(chosen), : 3 * width // 2])
+    return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
+
+
 def headline(device: str, sizes: Sizes) -> Work:
     rows, keys, hidden, prompt = sizes.gathered_rows, sizes.keys, sizes.hidden, sizes.prompt
     megabytes = rows * 4096 * 2 // 2**20
@@ -301,6 +390,13 @@ def others(device: str, sizes: Sizes) -> Work:
         work["linear, {:,} x {:,} x {:,}".format(*shape)] = partial(_linear, device, *shape)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
     work[f"selective_scan prefill, {keys:,} tokens"] = partial(_mamba_prefill, device, keys)
+    work[f"gated_delta_rule decode, B = {batch}"] = partial(delta_rule, device, batch, 1)
+    work[f"gated_delta_rule prefill, {keys:,} tokens"] = partial(delta_rule, device, 1, keys)
+    work[f"moe_route, B = {batch}"] = partial(_route, device, batch)
+    for rows in 1, batch, sizes.prompt // 4:
+        work[f"moe_experts, {rows:,} x {hidden // 2:,}"] = partial(
+            _experts, device, rows, hidden // 2
+        )
     for width in 50_257, 50_264:
         name = f"k = 50, p = 0.9, V = {width:,}, B = {batch}"
         work[name] = partial(_common_sampling, device, batch, width)

@@ -1,4 +1,4 @@
-"""Our logits processor beside the stock ones, in whole calls of transformers' `generate`."""
+"""Our logits processor and our gated delta rule, each beside transformers' own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks import gpu_cases
 from benchmarks.cpu_cases import Inputs
 from benchmarks.harness import OURS, Cases, Run, Trial
 from fastdeploy.integrations.transformers import Sampler
@@ -15,7 +16,7 @@ MODEL, NEW_TOKENS = "distilbert/distilgpt2", 16
 
 
 def in_generate(inputs: Inputs) -> Cases:
-    """The floor is greedy decoding, with no processor."""
+    """Whole calls of `generate`. The floor is greedy decoding, with no processor."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def trial(batch: int, **options: Any) -> Trial:
@@ -36,3 +37,8 @@ def in_generate(inputs: Inputs) -> Cases:
     for batch in 1, 16:
         yield f"k = 50, p = 0.9, B = {batch}", [trial(batch, top_k=50)]
         yield f"p = 0.9, B = {batch}", [trial(batch, top_k=0)]
+
+
+def delta_rule(inputs: Inputs) -> Cases:
+    for name, batch, length in ("B = 1", 1, 1), ("B = 16", 16, 1), ("512 tokens", 1, 512):
+        yield f"gated_delta_rule, {name}", gpu_cases.delta_rule("cpu", batch, length, torch.float32)
