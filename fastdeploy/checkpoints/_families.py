@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from ._experts import ErnieExperts, GraniteLayers, QwenExperts
+from ._experts import ErnieExperts, QwenExperts
 from ._family import (
     ATTENTION,
+    DELTA_NET,
     MIXER,
     MLP,
     MOE,
@@ -19,6 +22,7 @@ from ._family import (
     qkv_modules,
     vocabulary,
 )
+from ._hybrids import DeltaLayers, FalconMixers, GraniteLayers
 from ._options import (
     Choice,
     Echo,
@@ -78,7 +82,8 @@ _ATTENTION_BIAS = Option("add_attention_bias", "attention_bias", False)
 _MLP_BIAS = Option("add_bias_linear", "mlp_bias", False)
 _TIME_STEP_LIMIT = Option("mamba_dt_limit", "time_step_limit", (0.0, math.inf), tuple)
 _NO_WINDOW = {"sliding_window": (None,)}
-_DEPTHWISE = {f"{MIXER}.conv1d.weight": 1}
+_ONLY_SILU = {"hidden_act": ("silu", "swish")}
+_DEPTHWISE = {f"{branch}.conv1d.weight": 1 for branch in (MIXER, DELTA_NET)}
 
 
 _LLAMA = like_llama(
@@ -180,7 +185,7 @@ _GEMMA3 = _gemma(
 _PHI3 = like_llama(
     "Phi3ForCausalLM",
     Rotation(
-        length=4096, original_length=4096, may_be_partial=True,
+        length=4096, original_length=4096, partial=1.0,
         kinds={"su": "longrope", "yarn": "longrope"},
     ),
     Windows(None, reads_types=False),
@@ -214,17 +219,20 @@ _GRANITE = like_llama(
     "GraniteForCausalLM", *_GRANITE_OPTIONS, _MLP_BIAS, supported=_NO_WINDOW, imposes_tokenizer=True
 )
 
-_GRANITE_HYBRID = like_llama(
-    "GraniteMoeHybridForCausalLM",
-    *_GRANITE_OPTIONS,
-    Size("ffn_hidden_size", "shared_intermediate_size", 1024),
-    Option("moe_router_topk", "num_experts_per_tok", 2),
+_MAMBA_OPTIONS = (
     Option("mamba_num_groups", "mamba_n_groups", 1),
     Option("mamba_state_dim", "mamba_d_state", 256),
     Option("mamba_conv_width", "mamba_d_conv", 4),
     Option("mamba_conv_bias", "mamba_conv_bias", True),
     Option("mamba_proj_bias", "mamba_proj_bias", False),
     _TIME_STEP_LIMIT,
+)
+_GRANITE_HYBRID = like_llama(
+    "GraniteMoeHybridForCausalLM",
+    *_GRANITE_OPTIONS,
+    Size("ffn_hidden_size", "shared_intermediate_size", 1024),
+    Option("moe_router_topk", "num_experts_per_tok", 2),
+    *_MAMBA_OPTIONS,
     GraniteLayers(),
     modules={
         **mixer_modules("mamba", norm="input_layernorm"),
@@ -237,12 +245,40 @@ _GRANITE_HYBRID = like_llama(
         f"{MOE}.shared_up": "layers.{}.shared_mlp.input_linear",
         f"{MOE}.shared_down": "layers.{}.shared_mlp.output_linear",
     },
-    supported={"hidden_act": ("silu", "swish"), **_NO_WINDOW},
+    supported={**_ONLY_SILU, **_NO_WINDOW},
     aliases={"layer_types": "layers_block_type"},
     unit_axes=_DEPTHWISE,
     imposes_tokenizer=True,
 )
 
+_FALCON_H1 = like_llama(
+    "FalconH1ForCausalLM",
+    _ATTENTION_BIAS,
+    _MLP_BIAS,
+    Rotation(length=8192),
+    *_MAMBA_OPTIONS,
+    FalconMixers(),
+    Option("embedding_multiplier", "embedding_multiplier", 1.0),
+    Option("logits_multiplier", "lm_head_multiplier", 1.0),
+    Option("attention_in_multiplier", "attention_in_multiplier", 1.0),
+    Option("key_multiplier", "key_multiplier", 1.0),
+    Option("attention_out_multiplier", "attention_out_multiplier", 1.0),
+    Option("mlp_multipliers", "mlp_multipliers", [1.0] * 2, tuple),
+    Option("mamba_in_multiplier", "ssm_in_multiplier", 1.0),
+    Option("mamba_multipliers", "ssm_multipliers", [1.0] * 5, tuple),
+    Option("mamba_out_multiplier", "ssm_out_multiplier", 1.0),
+    vocab=128000, mlp=14336, kv_heads=8, eps=1e-5,
+    modules={
+        **mixer_modules("mamba", norm="input_layernorm"),
+        f"{MLP}.input_norm": "layers.{}.pre_ff_layernorm",
+        f"{MLP}.up_proj": ("layers.{}.feed_forward.gate_proj", "layers.{}.feed_forward.up_proj"),
+        f"{MLP}.down_proj": "layers.{}.feed_forward.down_proj",
+        "decoder.final_norm": "final_layernorm",
+    },
+    fixed={"mamba_beside_attention": True},
+    supported={**_ONLY_SILU, "mamba_use_mlp": (True,), **_NO_WINDOW},
+    unit_axes=_DEPTHWISE,
+)  # fmt: skip
 
 _ERNIE_MOE = like_llama(
     "Ernie4_5_MoeForCausalLM",
@@ -253,7 +289,11 @@ _ERNIE_MOE = like_llama(
     ErnieExperts(),
     vocab=103424, is_tied=True, layers=28, width=2560, mlp=12288, heads=20, kv_heads=4, eps=1e-5,
     modules=expert_modules("mlp", "gate_proj", "up_proj", "down_proj"),
-    fixed={"rotary_interleaved": True, "moe_router_enable_expert_bias": True},
+    fixed={
+        "rotary_interleaved": True,
+        "moe_router_enable_expert_bias": True,
+        "moe_router_in_fp32": True,
+    },
     supported={"use_bias": (False,), "moe_norm_min": (1e-12,), **_NO_WINDOW},
     aliases={"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"},
     unit_axes={f"{MOE}.e_score_correction_bias": 0},
@@ -275,6 +315,71 @@ _QWEN3_MOE = like_llama(
     fixed={"qk_layernorm": True},
     aliases={"num_experts": "num_local_experts"},
     tokenizer_class="Qwen2Tokenizer",
+)  # fmt: skip
+
+
+def _qwen_hybrid(
+    architecture: str,
+    *options: Rule,
+    inputs: str,
+    interleaves_inputs: bool,
+    modules: Mapping[str, str | tuple[str, ...]] | None = None,
+    **others: Any,
+) -> Family:
+    """`inputs` ends the name of the projection that holds each of q, k, v, z, beta and dt."""
+    linear, attention = "layers.{}.linear_attn", qkv_modules("layers.{}.self_attn")
+    projections = tuple(f"{linear}.in_proj_{name}" for name in inputs.split())
+    return like_llama(
+        architecture,
+        _ATTENTION_BIAS,
+        Rotation(length=32768, partial=0.25),
+        DeltaLayers(),
+        Size("linear_num_key_heads", "linear_num_key_heads", 16),
+        Size("linear_num_value_heads", "linear_num_value_heads", 32),
+        Size("linear_key_head_dim", "linear_key_head_dim", 128),
+        Size("linear_value_head_dim", "linear_value_head_dim", 128),
+        Size("linear_conv_kernel_dim", "linear_conv_kernel_dim", 4),
+        *options,
+        heads=16, head_dim=256,
+        modules={
+            **mixer_modules("linear_attn", norm="input_layernorm", ours=DELTA_NET),
+            f"{DELTA_NET}.in_proj": projections,
+            f"{ATTENTION}.qkv_proj": (*attention, attention[0]),  # the gates are with the queries
+            **(modules or {}),
+        },
+        interleaved=(attention[0], *(projections if interleaves_inputs else ())),
+        unit_axes=_DEPTHWISE,
+        fixed={
+            "layernorm_zero_centered_gamma": True,
+            "qk_layernorm": True,
+            "attention_output_gate": True,
+            "moe_shared_expert_gate": True,
+        },
+        supported={**_ONLY_SILU, "attn_output_gate": (True,), "use_sliding_window": (False,)},
+        **others,
+    )  # fmt: skip
+
+
+_QWEN3_NEXT = _qwen_hybrid(
+    "Qwen3NextForCausalLM",
+    Size("num_moe_experts", "num_experts", 512),
+    Size("moe_router_topk", "num_experts_per_tok", 10),
+    Size("moe_ffn_hidden_size", "moe_intermediate_size", 512),
+    Size("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", 512),
+    Option("moe_renormalize", "norm_topk_prob", True),
+    QwenExperts(),
+    vocab=151936, layers=48, width=2048, mlp=5632, kv_heads=2,
+    inputs="qkvz qkvz qkvz qkvz ba ba", interleaves_inputs=True,
+    modules=expert_modules("mlp", "gate_proj", "up_proj", "down_proj", shared="shared_expert"),
+    tokenizer_class="Qwen2Tokenizer",
+)  # fmt: skip
+
+_QWEN3_5 = _qwen_hybrid(
+    "Qwen3_5ForCausalLM",
+    vocab=248320, mlp=12288, kv_heads=4,
+    inputs="qkv qkv qkv z b a", interleaves_inputs=False,
+    tokenizer_class="Qwen3_5Tokenizer",
+    imposes_tokenizer=True,
 )  # fmt: skip
 
 _MIXTRAL = like_llama(
@@ -366,7 +471,7 @@ _MAMBA2 = Family(
     ],
     # A Mamba state has no length, so this bounds only how long a request may run.
     fixed={"normalization": "RMSNorm", "max_sequence_length": 2**20},
-    supported={"hidden_act": ("silu", "swish"), "rms_norm": (True,)},
+    supported={**_ONLY_SILU, "rms_norm": (True,)},
     unit_axes=_DEPTHWISE,
     tokenizer_class="GPTNeoXTokenizer",
 )
@@ -389,8 +494,11 @@ FAMILIES = {
     "qwen3_moe": _QWEN3_MOE,
     "mixtral": _MIXTRAL,
     "granitemoehybrid": _GRANITE_HYBRID,
+    "falcon_h1": _FALCON_H1,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": _QWEN3_NEXT,
     "nemotron_h": _NEMOTRON_H,
     "mamba2": _MAMBA2,
 }
 # Of checkpoints that also have a vision tower.
-TEXT_MODELS = {"gemma3": "gemma3_text"}
+TEXT_MODELS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}

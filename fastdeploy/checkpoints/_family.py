@@ -8,8 +8,9 @@ from typing import Any
 
 from ._options import Choice, Nullable, Option, Rule, Size
 
-ATTENTION, MIXER, MLP, MOE = (
-    f"decoder.layers.{{}}.{key}" for key in ("self_attention", "mixer", "mlp", "moe")
+ATTENTION, DELTA_NET, MIXER, MLP, MOE = (
+    f"decoder.layers.{{}}.{key}"
+    for key in ("self_attention", "linear_attention", "mixer", "mlp", "moe")
 )
 
 
@@ -59,8 +60,8 @@ def qkv_modules(attention: str) -> tuple[str, ...]:
     return tuple(f"{attention}.{part}_proj" for part in "qkv")
 
 
-def mixer_modules(name: str, norm: str) -> dict[str, str]:
-    ours, theirs = MIXER, f"layers.{{}}.{name}"
+def mixer_modules(name: str, norm: str, ours: str = MIXER) -> dict[str, str]:
+    theirs = f"layers.{{}}.{name}"
     parts = "", ".in_proj", ".conv1d", ".norm", ".out_proj"
     return {f"{ours}.input_norm": f"layers.{{}}.{norm}"} | {ours + p: theirs + p for p in parts}
 
@@ -113,9 +114,11 @@ def like_llama(
     return Family(architecture, "model.", all_modules, [*common, *options], all_fixed, **others)
 
 
-def expert_modules(block: str, gate: str, up: str, down: str) -> dict[str, str | tuple[str, ...]]:
+def expert_modules(
+    block: str, gate: str, up: str, down: str, shared: str = "shared_experts"
+) -> dict[str, str | tuple[str, ...]]:
     ours, theirs = MOE, f"layers.{{}}.{block}"
-    each, shared = f"{theirs}.experts.{{expert}}", f"{theirs}.shared_experts"
+    each, shared = f"{theirs}.experts.{{expert}}", f"{theirs}.{shared}"
     return {
         ours: f"{theirs}.moe_statics",
         f"{ours}.input_norm": "layers.{}.post_attention_layernorm",
@@ -124,4 +127,5 @@ def expert_modules(block: str, gate: str, up: str, down: str) -> dict[str, str |
         f"{ours}.down": f"{each}.{down}",
         f"{ours}.shared_up": (f"{shared}.{gate}", f"{shared}.{up}"),
         f"{ours}.shared_down": f"{shared}.{down}",
+        f"{ours}.shared_gate": f"{shared}_gate",
     }

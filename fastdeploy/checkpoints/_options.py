@@ -24,6 +24,11 @@ def given(config: Config, name: str, default: Any = None) -> Any:
     return default if value is None else value
 
 
+def count_of(config: Config, name: str, default: int, least: int) -> int:
+    check_int(name, value := given(config, name, default), least)
+    return int(value)
+
+
 def count_layers(config: Config) -> int:
     check_int("num_hidden_layers", count := config["num_hidden_layers"], 1, 4096)
     return int(count)

@@ -20,19 +20,20 @@ class Rotation:
 
     Attributes:
         length, base, original_length: The family's defaults.
+        partial: Its default share of a head that turns, if it has that option.
         kinds: What the family means by other names for `rope_type`.
     """
 
     length: int
     base: float = 10000
     original_length: int | None = None
-    may_be_partial: bool = False
+    partial: float | None = None
     kinds: Mapping[str, str] = field(default_factory=dict)
 
     def read(self, config: Config) -> Fields:
         length = given(config, "max_position_embeddings", self.length)
         rope = dict(config.get("rope_scaling") or given(config, "rope_parameters", {}))
-        if not self.may_be_partial:
+        if not self.partial:
             require(config, _PARTIAL, 1)
             require(rope, _PARTIAL, 1)
         kind = given(rope, "rope_type", given(rope, "type", "default"))
@@ -54,14 +55,14 @@ class Rotation:
             "position_embedding_type": "rope",
             "max_sequence_length": length,
             "rotary_base": given(rope, "rope_theta", given(config, "rope_theta", self.base)),
-            "rotary_percent": given(rope, _PARTIAL, given(config, _PARTIAL, 1.0)),
+            "rotary_percent": given(rope, _PARTIAL, given(config, _PARTIAL, self.partial or 1.0)),
             "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
         }
 
     def write(self, fields: Fields) -> Config:
         rope = dict(fields["rope_scaling"] or {"rope_type": "default"})
         rope["rope_theta"] = float(fields["rotary_base"])
-        if self.may_be_partial:
+        if self.partial:
             rope[_PARTIAL] = fields["rotary_percent"]
         written = {
             "max_position_embeddings": fields["max_sequence_length"],

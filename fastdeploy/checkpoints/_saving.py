@@ -12,14 +12,23 @@ from typing import Any
 
 import safetensors.numpy
 
-from ..network import BRANCHES, MLP, MambaMixer, Model, ModelSpec, SelfAttention, narrowest_dtype
+from ..network import (
+    BRANCHES,
+    MLP,
+    GatedDeltaNet,
+    MambaMixer,
+    Model,
+    ModelSpec,
+    SelfAttention,
+    narrowest_dtype,
+)
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
 from ._configs import read_config, write_config
 from ._families import FAMILIES
 from ._sources import HEAD, sources_of
 
 # These change how a model was made or how exactly it sums, and not what it computes.
-_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual"}
+_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual", "fp32_router"}
 
 
 def save(
@@ -110,6 +119,7 @@ def _present_spec(model: Model) -> ModelSpec:
         full_attention_layers=tuple(index for index, part in attention if not part.window),
         dense_layers=layers_with(MLP),
         mamba_layers=() if pattern else layers_with(MambaMixer),
+        linear_attention_layers=layers_with(GatedDeltaNet),
         layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
     )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)

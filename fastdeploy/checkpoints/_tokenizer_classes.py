@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 from ._families import FAMILIES
@@ -25,6 +26,11 @@ _FROM_PIECES: list[Json] = [
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Combining marks count as letters.
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -75,8 +81,8 @@ def _gpt_neox(settings: Json) -> Json:
     return {**_gpt2(settings), "normalizer": _NFC, "post_processor": None}
 
 
-def _qwen2(settings: Json) -> Json:
-    split = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated"}
+def _qwen(words: str, settings: Json) -> Json:
+    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated"}
     step = _byte_level(settings.get("add_prefix_space"), use_regex=False)
     both = {"type": "Sequence", "pretokenizers": [{**split, "invert": False}, step]}
     return {"normalizer": _NFC, "pre_tokenizer": both, "decoder": step}
@@ -114,7 +120,10 @@ _CLASSES = {
     "GPTNeoXTokenizer": TokenizerClass(
         _gpt_neox, True, _GPT2_TOKENS | {"pad_token": "<|padding|>"}
     ),
-    "Qwen2Tokenizer": TokenizerClass(_qwen2, True, _QWEN_TOKENS, drops_flags=True),
+    "Qwen2Tokenizer": TokenizerClass(
+        partial(_qwen, _QWEN_WORDS), True, _QWEN_TOKENS, drops_flags=True
+    ),
+    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, _QWEN3_5_WORDS), True, _QWEN_TOKENS),
     "LlamaTokenizer": TokenizerClass(_llama, False, _LLAMA_TOKENS),
     "GemmaTokenizer": TokenizerClass(_gemma, False, _GEMMA_TOKENS),
     "CodeLlamaTokenizer": TokenizerClass(_code_llama, False, _LLAMA_TOKENS),

@@ -19,7 +19,8 @@ class InferenceParams:
         batch_size_offset: The cache row of the call's first sequence.
         key_value_memory_dict: By layer number, made on the first call. Attention has keys and
             values, each [max_batch_size, KV heads, max_sequence_length, head size]. A mixer has
-            its convolution's and its scan's states, also with the batch first.
+            its convolution's and its scan's states, also with the batch first. If it stands
+            beside attention, its key is (layer number, "mixer").
     """
 
     def __init__(self, max_batch_size: int, max_sequence_length: int) -> None:

@@ -42,7 +42,7 @@ def masked_attention(hidden: Tensor, part: SelfAttention, q: Tensor, step: Step)
     """Attends from `q`, [batch * new, heads, D], to caches that already hold the new tokens."""
     if hidden.shape[1] > 1:
         hidden = hidden[:, part.own_heads.start : part.own_heads.stop]
-    (key_cache, value_cache), slots, scale = step.cache, step.slots, part.scale
+    (key_cache, value_cache), slots, scale = step.cache_of(part), step.slots, part.scale
     batch, _, new, num_keys = hidden.shape
     heads = q.shape[1]
     if part.window:

@@ -18,7 +18,7 @@ from ._mamba import MambaModel
 def load_pretrained(
     name: str | os.PathLike[str], *, dtype: str = "auto", tensor_parallel_size: int = 1
 ) -> LanguageModel:
-    """Loads a GPT-2, Llama, Mamba2 or NemotronH checkpoint onto Paddle's current device.
+    """Loads a checkpoint in transformers' format onto Paddle's current device.
 
     Args:
         name: A folder in transformers' format, or a model's name on the Hugging Face hub.

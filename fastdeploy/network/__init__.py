@@ -5,8 +5,9 @@ It knows no framework. Start reading at `_model.py`.
 
 from ._attention import HeadNorm, SelfAttention
 from ._branch import Branch, ResidualNorm
-from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
+from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads, quotient
 from ._decoder import Decoder, DecoderLayer, Embedding
+from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts, expert_width
 from ._matrices import MOST_OWN_ROWS, Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
@@ -20,9 +21,9 @@ from ._step import Caches, Step
 
 __all__ = [
     "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
-    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Linear", "MambaMixer",
-    "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections", "SelfAttention",
-    "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight", "attention_head_dim",
-    "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width", "narrowest_dtype",
-    "prepared",
+    "Decoder", "DecoderLayer", "Embedding", "GatedDeltaNet", "GatedNorm", "HeadNorm", "Linear",
+    "MambaMixer", "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections",
+    "SelfAttention", "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight",
+    "attention_head_dim", "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width",
+    "narrowest_dtype", "prepared", "quotient",
 ]  # fmt: skip

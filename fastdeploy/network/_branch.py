@@ -1,8 +1,9 @@
-"""The residual branch that attention, the MLP and the mixer each are."""
+"""The residual branch that attention, the MLP and the mixers each are."""
 
 from __future__ import annotations
 
-from typing import ClassVar, TypeAlias
+from itertools import accumulate
+from typing import Any, ClassVar, TypeAlias
 
 from .._binding import Tensor
 from ..devices import Ranks
@@ -10,6 +11,7 @@ from ..ops.gpu.for_layers import add_norm, rescale
 from ._config import TransformerConfig, ranks_of
 from ._matrices import Linear, Projection, Table, with_bias
 from ._part import ONES, ZEROS, Part, Sections, Start, Weight
+from ._step import CacheKey
 
 # The shape of each tensor in a branch's cache, and its dtype if that is not the model's.
 CacheShapes: TypeAlias = list[tuple[list[int], str | None]]
@@ -23,12 +25,12 @@ def table(config: TransformerConfig, rows: int, ranks: Ranks) -> Table:
 class Norm(Part):
     weight: Tensor
 
-    def __init__(self, config: TransformerConfig, width: int) -> None:
+    def __init__(
+        self, config: TransformerConfig, width: int, may_be_zero_centered: bool = True
+    ) -> None:
         super().__init__()
-        self.eps, self.offset = (
-            config.layernorm_epsilon,
-            float(config.layernorm_zero_centered_gamma),
-        )
+        self.eps = config.layernorm_epsilon
+        self.offset = float(config.layernorm_zero_centered_gamma and may_be_zero_centered)
         start = ZEROS if self.offset else ONES
         self.add_weight("weight", Weight((width,), config.params_dtype, start))
 
@@ -60,6 +62,7 @@ class Branch(Part):
     key: ClassVar[str]
     # Attention can forget its last tokens by overwriting them. A recurrent state cannot.
     can_rewind: ClassVar[bool] = True
+    input_norm: Any
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:
         super().__init__()
@@ -68,11 +71,18 @@ class Branch(Part):
         self.output_norm = ResidualNorm(config) if config.post_branch_norm else None
         self.multiplier = config.residual_multiplier
 
-    def finish(self, update: Projection) -> Projection:
+    @property
+    def stands_beside(self) -> bool:
+        """Whether it shares the input of the branch before it, and adds to that one's update."""
+        return self.input_norm is None
+
+    def finish(self, update: Projection, beside: Projection) -> Projection:
         """From what `forward` returned to what the residual stream gains."""
         if self.output_norm is not None:
             update = self.output_norm(with_bias(update)), None
-        return update if self.multiplier == 1 else (rescale(*update, self.multiplier), None)
+        if self.multiplier == 1 and not self.stands_beside:
+            return update
+        return rescale(*update, self.multiplier, addend=with_bias(beside)), None
 
     @staticmethod
     def can_split(config: TransformerConfig, size: int) -> bool:
@@ -81,6 +91,14 @@ class Branch(Part):
     def cache_shapes(self, slots: int, pages: int, length: int) -> CacheShapes:
         """Of what the branch remembers. A fresh sequence reads none of it."""
         return []
+
+    def cache_key(self, layer: int) -> CacheKey:
+        return (layer, self.key) if self.stands_beside else layer
+
+    def shares_of(self, sections: Sections) -> list[range]:
+        """This rank's even part of each."""
+        sizes, ends = sections.sizes, accumulate(sections.sizes)
+        return [self.ranks.share_of(n, start=end - n) for n, end in zip(sizes, ends, strict=True)]
 
     def first_start(self) -> Start:
         return Start("normal", 0.0, self.config.init_method_std)
@@ -102,3 +120,7 @@ class Branch(Part):
     def last_projection(self, width: int, has_bias: bool, branches_per_layer: int = 2) -> Linear:
         shape, start = (width, self.config.hidden_size), self.last_start(branches_per_layer)
         return Linear(shape, self.config.params_dtype, start, self.ranks, has_bias=has_bias)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else rescale(x, None, factor)

@@ -23,6 +23,7 @@ class TransformerConfig:
         kv_channels: The size of an attention head. Default: `hidden_size / num_attention_heads`.
         softmax_scale: Multiplies attention scores. Default: `kv_channels ** -0.5`.
         qk_layernorm: An RMSNorm on each head of the queries and keys.
+        attention_output_gate: Multiply each head's output by the sigmoid of a projection.
         attn_logit_softcapping, final_logit_softcapping: A cap c turns each attention score, or
             each logit, x into `c * tanh(x / c)`.
         sliding_window: A token attends to only this many, itself included.
@@ -41,6 +42,8 @@ class TransformerConfig:
         moe_router_enable_expert_bias: A bias that changes the choice, and not the weights.
         moe_ffn_hidden_size: An expert's width. Default: the MLP's.
         moe_shared_expert_intermediate_size: The width of one more, which every token gets.
+        moe_shared_expert_gate: Multiply that one's output by the sigmoid of a projection.
+        moe_router_in_fp32: Keep the router in float32, whatever `params_dtype`.
         dense_layers: The layers, counted from 0, that keep their MLP.
         normalization: "LayerNorm" or "RMSNorm".
         layernorm_zero_centered_gamma: Norms scale by 1 + weight.
@@ -50,10 +53,19 @@ class TransformerConfig:
         add_qkv_bias: A bias in attention's first projection, whatever those two say.
         embedding_multiplier, residual_multiplier, logits_multiplier: They scale the word
             embeddings, each branch's output and the logits.
+        attention_in_multiplier, key_multiplier, attention_out_multiplier: They scale attention's
+            input, its keys and its output.
+        mlp_multipliers: They scale the input of the MLP's activation, and the MLP's output.
+        mamba_in_multiplier, mamba_multipliers, mamba_out_multiplier: They scale a mixer's input,
+            each of z, x, B, C and dt, and its output.
         mamba_layers: In a GPT, the layers, counted from 0, that have a mixer for their attention.
+        mamba_beside_attention: Those layers keep their attention, and both read the same input.
         mamba_num_heads: Default: `2 * hidden_size / mamba_head_dim`.
         mamba_num_groups: Groups of heads that share B, C and a norm.
         mamba_dt_limit: The range to which the time step is clamped.
+        mamba_norm: Where a mixer normalises its output: "after_gate", "before_gate" or "none".
+        linear_attention_layers: In a GPT, the layers, counted from 0, that have a Gated DeltaNet
+            for their attention. The other options that start with `linear_` are its sizes.
         params_dtype: "float32", or on a GPU "float16" or "bfloat16".
         fp32_residual_connection: Keep the residual stream in float32.
         use_cpu_initialization: Build on the CPU, whatever Paddle's current device.
@@ -69,6 +81,7 @@ class TransformerConfig:
     kv_channels: int | None = None
     softmax_scale: float | None = None
     qk_layernorm: bool = False
+    attention_output_gate: bool = False
     attn_logit_softcapping: float | None = None
     sliding_window: int | None = None
     full_attention_layers: tuple[int, ...] = ()
@@ -88,6 +101,8 @@ class TransformerConfig:
     moe_router_enable_expert_bias: bool = False
     moe_ffn_hidden_size: int | None = None
     moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
+    moe_router_in_fp32: bool = False
     dense_layers: tuple[int, ...] = ()
 
     normalization: str = "LayerNorm"
@@ -102,8 +117,16 @@ class TransformerConfig:
     residual_multiplier: float = 1.0
     logits_multiplier: float = 1.0
     final_logit_softcapping: float | None = None
+    attention_in_multiplier: float = 1.0
+    key_multiplier: float = 1.0
+    attention_out_multiplier: float = 1.0
+    mlp_multipliers: tuple[float, ...] = (1.0, 1.0)
+    mamba_in_multiplier: float = 1.0
+    mamba_multipliers: tuple[float, ...] = (1.0,) * 5
+    mamba_out_multiplier: float = 1.0
 
     mamba_layers: tuple[int, ...] = ()
+    mamba_beside_attention: bool = False
     mamba_num_heads: int | None = None
     mamba_head_dim: int = 64
     mamba_num_groups: int = 8
@@ -112,6 +135,14 @@ class TransformerConfig:
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
     mamba_dt_limit: tuple[float, float] = (0.0, math.inf)
+    mamba_norm: str = "after_gate"
+
+    linear_attention_layers: tuple[int, ...] = ()
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
 
     params_dtype: str = "float32"
     fp32_residual_connection: bool = False
@@ -128,6 +159,7 @@ class TransformerConfig:
                 check_int(name, getattr(self, name), 1)
         check_choice("activation_func", self.activation_func, ACTIVATIONS)
         check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
+        check_choice("mamba_norm", self.mamba_norm, ("after_gate", "before_gate", "none"))
         check_choice("params_dtype", self.params_dtype, DTYPES)
         check_real("layernorm_epsilon", self.layernorm_epsilon, 0, 1)
         check_real("init_method_std", self.init_method_std, 0, math.inf)
@@ -135,9 +167,16 @@ class TransformerConfig:
         for name in _FACTORS:
             if getattr(self, name) is not None:
                 check_real(name, getattr(self, name), 1e-9, 1e9)
-        for name in "full_attention_layers", "layers_without_rope", "dense_layers", "mamba_layers":
+        for name, count in ("mlp_multipliers", 2), ("mamba_multipliers", 5):
+            if len(factors := getattr(self, name)) != count:
+                raise ValueError(f"{name} must have {count} numbers, got {factors}")
+            for factor in factors:
+                check_real(f"each of {name}", factor, 1e-9, 1e9)
+        for name in _LAYER_LISTS:
             for index in getattr(self, name):
                 check_int(f"a layer in {name}", index, 0)
+        if both := set(self.mamba_layers) & set(self.linear_attention_layers):
+            raise ValueError(f"layer {min(both)} is in mamba_layers and linear_attention_layers")
         if self.num_moe_experts is not None:
             check_int("num_moe_experts", self.num_moe_experts, 1, 1024)
             check_int("moe_router_topk", self.moe_router_topk, 1, self.num_moe_experts)
@@ -160,6 +199,11 @@ _SIZES = (
     "mamba_num_groups",
     "mamba_state_dim",
     "mamba_conv_width",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
     "tensor_model_parallel_size",
 )
 _OPTIONAL_SIZES = (
@@ -177,6 +221,18 @@ _FACTORS = (
     "residual_multiplier",
     "logits_multiplier",
     "final_logit_softcapping",
+    "attention_in_multiplier",
+    "key_multiplier",
+    "attention_out_multiplier",
+    "mamba_in_multiplier",
+    "mamba_out_multiplier",
+)
+_LAYER_LISTS = (
+    "full_attention_layers",
+    "layers_without_rope",
+    "dense_layers",
+    "mamba_layers",
+    "linear_attention_layers",
 )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from .._binding import Tensor
 from ..devices import Ranks
 from ..ops.gpu.for_layers import rescale
-from ._branch import Branch, ResidualNorm, table
+from ._branch import Branch, ResidualNorm, scaled, table
 from ._config import TransformerConfig, ranks_of
 from ._matrices import Projection
 from ._part import Part
@@ -24,14 +24,15 @@ class Embedding(Part):
 
     def forward(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
         """The words' rows, and the positions' rows, which the decoder's first norm adds."""
-        words, learned = self.word_embeddings(ids), self.position_embeddings
-        if self.multiplier != 1:
-            words = rescale(words, None, self.multiplier)
+        words, learned = (
+            scaled(self.word_embeddings(ids), self.multiplier),
+            self.position_embeddings,
+        )
         return words, None if learned is None else learned(positions)
 
 
 class DecoderLayer(Part):
-    """Attention and then an MLP in a GPT; a single branch in a hybrid."""
+    """Attention or its like and then an MLP in a GPT; a single branch in a MambaModel."""
 
     def __init__(
         self, config: TransformerConfig, layer_number: int, branches: Sequence[type[Branch]]
@@ -44,7 +45,9 @@ class DecoderLayer(Part):
     def forward(self, residual: Tensor, update: Projection, step: Step) -> Projection:
         """A branch's update is added by the next branch's norm, which saves a pass over both."""
         for branch in self.children():
-            update = branch.finish(branch(branch.input_norm(residual, update), step))
+            if not branch.stands_beside:
+                x, update = branch.input_norm(residual, update), (None, None)
+            update = branch.finish(branch(x, step), update)
         return update
 
 
@@ -71,7 +74,7 @@ class Decoder(Part):
         residual = rescale(hidden, None, widen=True) if widens else hidden
         update: Projection = added, None
         for number, layer in enumerate(self.layers, 1):
-            step.cache = step.caches.get(number, ())
+            step.layer = number
             update = layer(residual, update, step)
         if self.final_norm is None:
             return residual + rescale(*update, widen=widens)

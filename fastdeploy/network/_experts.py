@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .._binding import Tensor
 from ..devices import Ranks
 from ..ops.gpu import moe_experts, moe_route
-from ..ops.gpu.for_layers import activate
+from ..ops.gpu.for_layers import activate, gate, rescale
 from ._branch import Branch, table
 from ._config import TransformerConfig
 from ._matrices import Projection, Stack
@@ -26,32 +28,36 @@ class MixtureOfExperts(Branch):
         count, size, dtype = config.num_moe_experts, config.hidden_size, config.params_dtype
         self.top_k, self.renormalize = config.moe_router_topk, config.moe_renormalize
         self.activation, self.width = config.activation_func, expert_width(config)
-        self.router = table(config, count, Ranks())
+        self.fp32_router = config.moe_router_in_fp32
+        wide = replace(config, params_dtype="float32")
+        self.router = table(wide if self.fp32_router else config, count, Ranks())
         bias = Weight((count,), "float32") if config.moe_router_enable_expert_bias else None
         self.add_weight("e_score_correction_bias", bias)
 
         width, first, last = self.width, self.first_start(), self.last_start()
-        self.gate_up = Stack((count, 2 * width, size), dtype, first, self._halves(width), 1)
-        self.down = Stack((count, size, width), dtype, last, self._halves(width)[:1], 2)
-        self.shared_up = self.shared_down = None
+        halves = self.shares_of(Sections([width] * 2))
+        self.gate_up = Stack((count, 2 * width, size), dtype, first, halves, 1)
+        self.down = Stack((count, size, width), dtype, last, halves[:1], 2)
+        self.shared_up = self.shared_down = self.shared_gate = None
         if shared := config.moe_shared_expert_intermediate_size:
-            self.shared_up = self.first_projection(
-                Sections([shared] * 2), self._halves(shared), False
-            )
+            sections = Sections([shared] * 2)
+            self.shared_up = self.first_projection(sections, self.shares_of(sections), False)
             self.shared_down = self.last_projection(shared, False)
-
-    def _halves(self, width: int) -> list[range]:
-        return [self.ranks.share_of(width, start=start) for start in (0, width)]
+            self.shared_gate = table(config, 1, Ranks()) if config.moe_shared_expert_gate else None
 
     @staticmethod
     def can_split(config: TransformerConfig, size: int) -> bool:
         return size <= min(expert_width(config), config.moe_shared_expert_intermediate_size or size)
 
     def forward(self, x: Tensor, step: Step) -> Projection:
-        scores, bias, shared = self.router.multiply(x), self.e_score_correction_bias, None
+        widens = self.fp32_router and step.device.is_gpu  # on the CPU all is float32
+        scores = self.router.multiply(rescale(x, None, widen=True) if widens else x)
+        bias, shared = self.e_score_correction_bias, None
         choices = moe_route(scores, self.top_k, bias=bias, renormalize=self.renormalize)
         if self.shared_up is not None and self.shared_down is not None:
             hidden = activate(self.shared_up.multiply(x), None, self.activation, gated=True)
+            if self.shared_gate is not None:
+                hidden = gate(hidden, self.shared_gate.multiply(x), "sigmoid")
             shared = self.shared_down.multiply(hidden)
         weights = self.gate_up.stored(), self.down.stored()
         mixed = moe_experts(x, *choices, *weights, activation=self.activation, addend=shared)

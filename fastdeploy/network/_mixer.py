@@ -7,10 +7,11 @@ import math
 from .._binding import Tensor
 from .._binding.program import columns
 from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
-from ..ops.gpu.for_layers import decay_rates
-from ._branch import Branch, CacheShapes
+from ..ops.gpu.for_layers import decay_rates, gate
+from ._branch import Branch, CacheShapes, scaled
 from ._config import TransformerConfig, quotient
 from ._matrices import MOST_OWN_ROWS, Projection, with_bias
+from ._multipliers import Multipliers
 from ._part import ONES, Part, Sections, Start, Weight
 from ._step import Step
 
@@ -24,12 +25,13 @@ class CausalConv(Part):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, config: TransformerConfig, channels: int, spans: list[range]) -> None:
+    def __init__(
+        self, config: TransformerConfig, shape: tuple[int, int], spans: list[range], has_bias: bool
+    ) -> None:
         super().__init__()
-        width, dtype = config.mamba_conv_width, config.params_dtype
-        self.add_weight("weight", Weight((channels, width), dtype, _by_fan_in(width), spans))
-        bias = Weight((channels,), dtype, spans=spans)
-        self.add_weight("bias", bias if config.mamba_conv_bias else None)
+        dtype = config.params_dtype
+        self.add_weight("weight", Weight(shape, dtype, _by_fan_in(shape[1]), spans))
+        self.add_weight("bias", Weight(shape[:1], dtype, spans=spans) if has_bias else None)
 
     def forward(self, x: Tensor, state: Tensor, step: Step) -> Tensor:
         return causal_conv1d(x, self.weight, self.bias, state, *step.sequences)
@@ -42,9 +44,12 @@ class GatedNorm(Part):
         super().__init__()
         self.add_weight("weight", Weight((width,), config.params_dtype, ONES, spans))
         self.group_size, self.eps = width // config.mamba_num_groups, config.layernorm_epsilon
+        self.gates_first = config.mamba_norm == "after_gate"
 
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return gated_rms_norm(x, gate, self.weight, group_size=self.group_size, eps=self.eps)
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        early = z if self.gates_first else None
+        normed = gated_rms_norm(x, early, self.weight, group_size=self.group_size, eps=self.eps)
+        return normed if self.gates_first else gate(normed, z, "silu")
 
 
 class MambaMixer(Branch):
@@ -67,21 +72,21 @@ class MambaMixer(Branch):
         self.channels = self.inner + 2 * self.groups * self.state_dim
 
         inner, states = heads * self.head_dim, groups * self.state_dim
-        channels = inner + 2 * states
-
-        def own_channels(start: int) -> list[range]:
-            x, b, c = start, start + inner, start + inner + states
-            return [own(inner, start=x), own(states, start=b), own(states, start=c)]
-
-        spans = [own(inner), *own_channels(inner), own(heads, start=inner + channels)]
-        by_fan_in = _by_fan_in(config.hidden_size)
         sections = Sections([inner, inner, states, states, heads])
-        self.in_proj = self.first_projection(sections, spans, bias, by_fan_in)
-        self.conv1d = CausalConv(config, channels, own_channels(0))
-        self.norm = GatedNorm(config, inner, [own(inner)])
+        spans, convolved = self.shares_of(sections), Sections(sections.sizes[1:4])
+        self.in_proj = self.first_projection(sections, spans, bias, _by_fan_in(config.hidden_size))
+        shape, has_bias = (sum(convolved.sizes), config.mamba_conv_width), config.mamba_conv_bias
+        self.conv1d = CausalConv(config, shape, self.shares_of(convolved), has_bias)
+        self.norm = None if config.mamba_norm == "none" else GatedNorm(config, inner, spans[:1])
         self.out_proj = self.last_projection(inner, bias, branches_per_layer=1)
-        for name, start in _FIRST_RATES.items():
+        for name, start in FIRST_RATES.items():
             self.add_weight(name, Weight((heads,), "float32", start, [own(heads)]))
+
+        self.input_multiplier = config.mamba_in_multiplier
+        self.multipliers = Multipliers(tuple(config.mamba_multipliers), spans)
+        self.multiplier *= config.mamba_out_multiplier
+        if config.mamba_beside_attention:
+            self.input_norm = None
 
     @staticmethod
     def can_split(config: TransformerConfig, size: int) -> bool:
@@ -95,8 +100,9 @@ class MambaMixer(Branch):
 
     def forward(self, x: Tensor, step: Step) -> Projection:
         inner, states = self.inner, (self.groups, self.state_dim)
-        conv_state, scan_state = step.cache
-        projected = with_bias(self.in_proj(x))
+        conv_state, scan_state = step.cache_of(self)
+        projection = self.in_proj(scaled(x, self.input_multiplier))
+        projected = with_bias(self.multipliers(projection, step.device))
         xbc = self.conv1d(columns(projected, inner, self.channels), conv_state, step)
         # A recorded step has -1 rows, so its bits never depend on how a prompt was cut.
         is_long = x.shape[0] > MOST_OWN_ROWS
@@ -114,7 +120,8 @@ class MambaMixer(Branch):
             dt_max=self.dt_max,
             chunk_size=_CHUNK_SIZE if is_long and step.device.is_gpu else None,
         )
-        return self.out_proj(self.norm(columns(y, 0, inner), columns(projected, 0, inner)))
+        y, z = columns(y, 0, inner), columns(projected, 0, inner)
+        return self.out_proj(gate(y, z, "silu") if self.norm is None else self.norm(y, z))
 
 
 def mamba_heads(config: TransformerConfig) -> int:
@@ -135,7 +142,7 @@ def _before_softplus(log_dt: Tensor) -> Tensor:
     return log_dt.exp().expm1().log()
 
 
-_FIRST_RATES = {
+FIRST_RATES = {
     "dt_bias": Start("uniform", math.log(0.001), math.log(0.1), _before_softplus),
     "A_log": Start("uniform", 1.0, 16.0, _log),
     "D": ONES,

@@ -7,6 +7,7 @@ from ..ops.gpu.for_layers import activate
 from ._branch import Branch
 from ._config import TransformerConfig
 from ._matrices import Projection
+from ._multipliers import Multipliers
 from ._part import Sections
 from ._step import Step
 
@@ -20,8 +21,11 @@ class MLP(Branch):
         super().__init__(config, layer_number)
         width, bias = mlp_width(config), config.add_bias_linear
         self.activation, self.gated = config.activation_func, config.gated_linear_unit
-        columns = [self.ranks.share_of(width, start=half * width) for half in range(1 + self.gated)]
-        self.up_proj = self.first_projection(Sections([width] * len(columns)), columns, bias)
+        sections = Sections([width] * (1 + self.gated))
+        columns, (gate_factor, down_factor) = self.shares_of(sections), config.mlp_multipliers
+        self.multipliers = Multipliers([gate_factor, 1][: len(columns)], columns)
+        self.multiplier *= down_factor
+        self.up_proj = self.first_projection(sections, columns, bias)
         self.down_proj = self.last_projection(width, bias)
 
     @staticmethod
@@ -29,7 +33,7 @@ class MLP(Branch):
         return size <= mlp_width(config)
 
     def forward(self, x: Tensor, step: Step) -> Projection:
-        wide, bias = self.up_proj(x)
+        wide, bias = self.multipliers(self.up_proj(x), step.device)
         return self.down_proj(activate(wide, bias, self.activation, gated=self.gated))
 
 

@@ -19,18 +19,20 @@ from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
+from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts
 from ._matrices import Matrix
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
 from ._rotary import Rotary, position_limit
-from ._step import Caches, Step
+from ._step import CacheKey, Caches, Step
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
 # By their symbols in a model's layout.
 BRANCHES: Mapping[str, type[Branch]] = {
     "M": MambaMixer,
+    "D": GatedDeltaNet,
     "*": SelfAttention,
     "-": MLP,
     "E": MixtureOfExperts,
@@ -57,8 +59,14 @@ class ModelSpec:
         check_int("max_sequence_length", self.max_sequence_length, 1)
         kinds = "learned_absolute", "rope", "none"
         check_choice("position_embedding_type", self.position_embedding_type, kinds)
-        if self.hybrid_pattern and (self.config.num_moe_experts or self.config.mamba_layers):
-            raise ValueError("num_moe_experts and mamba_layers are for a GPTModel")
+        for name in (
+            "num_moe_experts",
+            "mamba_layers",
+            "mamba_beside_attention",
+            "linear_attention_layers",
+        ):
+            if self.hybrid_pattern and getattr(self.config, name):
+                raise ValueError(f"{name} is for a GPTModel")
         if (size := self.config.tensor_model_parallel_size) > 1 and not self._can_split(size):
             sizes = ", ".join(str(each) for each in range(1, 65) if self._can_split(each))
             raise ValueError(
@@ -69,8 +77,10 @@ class ModelSpec:
     def layout(self) -> Sequence[str]:
         """The symbols of each layer's branches."""
         config = self.config
+        mixers = dict.fromkeys(config.linear_attention_layers, "D")
+        mixers |= dict.fromkeys(config.mamba_layers, "*M" if config.mamba_beside_attention else "M")
         return self.hybrid_pattern or [
-            ("M" if index in config.mamba_layers else "*")
+            mixers.get(index, "*")
             + ("E" if config.num_moe_experts and index not in config.dense_layers else "-")
             for index in range(config.num_layers)
         ]
@@ -149,11 +159,11 @@ class Model(Part):
 
     def cache_shapes(
         self, slots: int, length: int, blocks: int | None = None
-    ) -> dict[int, list[tuple[list[int], str]]]:
+    ) -> dict[CacheKey, list[tuple[list[int], str]]]:
         """Keys and values get `length` tokens for each slot, or for each of `blocks` if paged."""
         own_dtype = self.dtype
         return {
-            number: [(shape, dtype or own_dtype) for shape, dtype in shapes]
+            branch.cache_key(number): [(shape, dtype or own_dtype) for shape, dtype in shapes]
             for number, branch in self.branches()
             if (shapes := branch.cache_shapes(slots, slots if blocks is None else blocks, length))
         }

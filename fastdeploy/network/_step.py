@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._binding import Tensor
 from ..devices import Device
 
-# By layer, counted from 1: attention's keys and values, or a mixer's convolution and scan states.
-# The first dimension of each is the slot, or for paged keys and values the block.
-Caches: TypeAlias = dict[int, tuple[Tensor, ...]]
+if TYPE_CHECKING:
+    from ._branch import Branch
+
+# A layer's place, counted from 1. A second branch that remembers something adds its `key`.
+CacheKey: TypeAlias = int | tuple[int, str]
+# Attention's keys and values, or a recurrent branch's two states. The first dimension of each is
+# the slot, or for paged keys and values the block.
+Caches: TypeAlias = dict[CacheKey, tuple[Tensor, ...]]
 
 
 @dataclass
@@ -28,9 +33,12 @@ class Step:
     # Attends in place of the kernel, from (the attention part, its queries, this step).
     attend_with_mask: Callable[..., Tensor] | None = None
 
-    # The decoder fills these in: each kind of rotation's cosines and sines, and the layer's cache.
+    # The decoder fills these in: each kind of rotation's cosines and sines, and the layer's place.
     rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    cache: Any = ()
+    layer: int = 0
+
+    def cache_of(self, branch: Branch) -> tuple[Tensor, ...]:
+        return self.caches[branch.cache_key(self.layer)]
 
     @property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor]:

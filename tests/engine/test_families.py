@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 
 from fastdeploy import LLM, SamplingParams
-from fastdeploy.models import load_pretrained
+from fastdeploy.models import InferenceParams, load_pretrained
 from tests.distributed.launch import call_on_ranks
 from tests.emulator.device import emulated_llm
 
@@ -29,6 +29,33 @@ GRANITE_HYBRID = {
     "mamba_n_groups": 2,
     "mamba_d_state": 10,
     "mamba_chunk_size": 8,
+}
+FALCON = {
+    "mamba_d_ssm": 30,
+    "mamba_n_heads": 6,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 8,
+    "num_hidden_layers": 2,
+}
+FALCON_MULTIPLIERS = {
+    "embedding_multiplier": 2.1,
+    "lm_head_multiplier": 0.8,
+    "attention_in_multiplier": 1.2,
+    "key_multiplier": 0.4,
+    "attention_out_multiplier": 0.7,
+    "mlp_multipliers": [0.6, 1.4],
+    "ssm_in_multiplier": 0.9,
+    "ssm_multipliers": [0.5, 1.3, 0.7, 1.6, 0.3],
+    "ssm_out_multiplier": 1.5,
+}
+BIASES = dict.fromkeys(["attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias"], True)
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    "head_dim": 16,
 }
 ROWS = {
     "ernie4_5": {"use_bias": True},
@@ -64,6 +91,19 @@ ROWS = {
     "granitemoehybrid": GRANITE_HYBRID | {"num_local_experts": 5, "residual_multiplier": 0.6},
     "granitemoehybrid dense": GRANITE_HYBRID
     | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "falcon_h1": FALCON | FALCON_MULTIPLIERS | BIASES | {"mamba_rms_norm": True},
+    "falcon_h1 gate first": FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
+    "falcon_h1 no norm": FALCON | {"mamba_d_ssm": None, "attention_bias": True},
+    "qwen3_5_text": DELTA | {"attention_bias": True, "linear_conv_kernel_dim": 3},
+    "qwen3_next": {
+        "full_attention_interval": 2,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "shared_expert_intermediate_size": 23,
+        "mlp_only_layers": [1],
+        **DELTA,
+        **NARROW,
+    },
     "granite": {
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.3,
@@ -96,10 +136,27 @@ OLDER = {
     ),
     "qwen3_moe": (["num_local_experts"], {"num_experts": 9}),
     "granitemoehybrid": ([], {"layer_types": ["mamba", "attention"] * 2}),
+    "falcon_h1": (
+        ["rope_parameters", "time_step_limit"],
+        {"rope_theta": 1e4, "rope_scaling": None},
+    ),
+    "qwen3_next": (
+        ["layer_types", "rope_parameters"],
+        {"full_attention_interval": 2, "rope_theta": 10000, "partial_rotary_factor": 0.25},
+    ),
     "smollm3": (["layer_types", "no_rope_layers"], {}),
 }
 # Between them they have every option of a layer.
-VARIED = ["ernie4_5_moe", "gemma2", "gemma3_text", "phi3 longrope", "granitemoehybrid"]
+VARIED = [
+    "ernie4_5_moe",
+    "gemma2",
+    "gemma3_text",
+    "phi3 longrope",
+    "granitemoehybrid",
+    "falcon_h1",
+    "qwen3_next",
+]
+RECURRENT = "granitemoehybrid", "falcon_h1", "qwen3_next", "qwen3_5"
 PROMPT = np.random.default_rng(0).integers(1, 260, 70).tolist()
 PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
@@ -145,7 +202,7 @@ def test_log_probabilities(row, saved):
     folder, theirs = saved
     assert_matches(result := generate(folder), theirs)
     # The same bits in a batch, after a shared prefix, and with drafts.
-    llm = LLM(folder, draft_model=None if "hybrid" in row else folder)
+    llm = LLM(folder, draft_model=None if row.startswith(RECURRENT) else folder)
     llm.generate(PROMPT[:65], PARAMS)
     crowded = llm.generate([PROMPT[5:], PROMPT, PROMPT[:3]], PARAMS)[1]
     assert scores_of(crowded) == scores_of(result)
@@ -172,6 +229,21 @@ def test_a_paddle_model_is_saved_as_its_family(row, saved, oracle, tmp_path):
     assert_matches(result, copy)
 
 
+@pytest.mark.parametrize("row", ["falcon_h1", "qwen3_next"])
+def test_a_recurrent_model_as_paddle_layers(saved):
+    import torch
+
+    (folder, theirs), ids = saved, paddle.to_tensor([PROMPT[:35], PROMPT[35:]])
+    llm, cache = LLM(folder), InferenceParams(2, 35)
+    llm.model(ids[:, :20], inference_params=cache)
+    cache.swap_key_value_dict([1, 0])
+    cache.sequence_len_offset = 20
+    logits = llm.model(ids[::-1, 20:], inference_params=cache).numpy()[::-1]
+    expected = theirs(torch.tensor(ids.numpy())).logits[:, 20:]
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=5e-4)
+    assert_matches(llm.generate(PROMPT, PARAMS)[0], theirs)
+
+
 @pytest.mark.parametrize("row", ["gemma2"])
 def test_a_mask_with_a_window_and_a_cap(saved):
     import torch
@@ -189,6 +261,23 @@ def test_on_the_cuda_kernels(saved):
     folder, theirs = saved
     llm = emulated_llm(folder, dtype="float32", max_num_batched_tokens=66)
     assert_matches(llm.generate(PROMPT, PARAMS)[0], theirs)
+
+
+@pytest.mark.parametrize("row", ["ernie4_5_moe"])
+def test_ernies_router_stays_in_float32(saved, monkeypatch):
+    """In 16 bits, two experts' scores could round to the same number."""
+    from fastdeploy.network import _experts
+
+    seen, route = set(), _experts.moe_route
+    monkeypatch.setattr(
+        _experts,
+        "moe_route",
+        lambda scores, *args, **options: (
+            seen.add(getattr(scores, "dtype", None)) or route(scores, *args, **options)
+        ),
+    )
+    emulated_llm(saved[0], dtype="bfloat16").generate(PROMPT, SamplingParams(max_tokens=2))
+    assert seen == {np.dtype(np.float32), None}  # a recorded step shows no dtype
 
 
 def generate_split(folder):
@@ -210,16 +299,26 @@ def test_longrope_ends_at_its_original_context(saved):
         load_pretrained(saved[0])(paddle.to_tensor([PROMPT * 2]))
 
 
-def test_the_text_model_beside_a_vision_tower(oracle, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "text", "vision", "others"),
+    [
+        ("gemma3", WINDOW, {"image_size": 8}, {"mm_tokens_per_image": 4}),
+        ("qwen3_5", DELTA, {"out_hidden_size": 42, "num_position_embeddings": 4}, {}),
+    ],
+)
+def test_the_text_model_beside_a_vision_tower(kind, text, vision, others, oracle, tmp_path):
     import transformers
 
-    text = oracle.random_model("gemma3_text", **WINDOW).config.to_dict()
+    from tests.models.test_checkpoints import edit_tensors
+
+    text = oracle.random_model(f"{kind}_text", **text).config.to_dict()
     sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=1)
-    vision = sizes | dict(image_size=8, patch_size=4)
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=sizes | vision | {"patch_size": 4}, **others
     )
-    (theirs := oracle.scrambled(config)).save_pretrained(tmp_path)
+    theirs = oracle.scrambled(config, transformers.AutoModelForImageTextToText)
+    theirs.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda old: old | {"mtp.fc.weight": np.ones((2, 2), np.float32)})
     assert_matches(generate(tmp_path), theirs)
     LLM(tmp_path).save_pretrained(tmp_path / "text")
     assert_matches(generate(tmp_path / "text"), theirs)
@@ -234,6 +333,11 @@ def test_the_text_model_beside_a_vision_tower(oracle, tmp_path):
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must be a list with"),
         ("qwen3", {"use_sliding_window": False}, "layer_types .*got 'sliding_attention'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "layer_types .*sliding"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "multiple of linear_num_key_heads"),
+        ("falcon_h1", {"projectors_bias": False}, "projectors_bias must equal mamba_proj_bias"),
+        ("falcon_h1", {"mlp_multipliers": [1.0]}, "mlp_multipliers must have 2 numbers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling must be from"),
         ("mistral", {"sliding_window": -1}, "sliding_window must be 1 or more"),
     ],

@@ -59,8 +59,8 @@ def random_model(kind, **options):
     return scrambled(transformers.AutoConfig.for_model(kind, **options))
 
 
-def scrambled(config):
-    model = transformers.AutoModelForCausalLM.from_config(config, **PLAIN)
+def scrambled(config, kind=transformers.AutoModelForCausalLM):
+    model = kind.from_config(config, **PLAIN)
     model.eval().requires_grad_(False)
     # Fresh models have zero biases, unit norms and tiny weights, which would hide faults.
     for value in model.parameters():
