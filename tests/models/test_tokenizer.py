@@ -88,9 +88,9 @@ def write(folder, pipeline, model_type="llama", **files):
     return folder
 
 
-def assert_same(model):
+def assert_same(model, texts=TEXTS):
     ours, theirs = Checkpoint(model).tokenizer, AutoTokenizer.from_pretrained(model)
-    for text in TEXTS:
+    for text in texts:
         ids = theirs(text).input_ids
         assert ours.encode(text).ids == ids, text
         for skip in False, True:
@@ -120,6 +120,7 @@ CLASSES = [
     (llama_2, "gemma3_text", None),
     (byte_level, "qwen2", "LlamaTokenizerFast"),
     (byte_level, "qwen3", None),
+    (byte_level, "qwen3_5_text", None),
     (byte_level, "smollm3", "PreTrainedTokenizerFast"),
     (byte_level_with_start, "granite", "GPT2Tokenizer"),
 ]
