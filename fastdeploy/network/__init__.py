@@ -9,7 +9,8 @@ from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads, qu
 from ._decoder import Decoder, DecoderLayer, Embedding
 from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts, expert_width
-from ._matrices import MOST_OWN_ROWS, Linear, Stack, Table
+from ._levels import Levels
+from ._matrices import Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
 from ._model import BRANCHES, Model, ModelSpec, prepared
@@ -18,12 +19,46 @@ from ._part import Part, Sections, Start, Weight
 from ._pattern import layer_pattern
 from ._rotary import SCALING_KEYS
 from ._step import Caches, Step
+from ._stored import MOST_OWN_ROWS
 
 __all__ = [
-    "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
-    "Decoder", "DecoderLayer", "Embedding", "GatedDeltaNet", "GatedNorm", "HeadNorm", "Linear",
-    "MambaMixer", "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections",
-    "SelfAttention", "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight",
-    "attention_head_dim", "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width",
-    "narrowest_dtype", "prepared", "quotient",
+    "BRANCHES",
+    "DTYPES",
+    "MLP",
+    "MOST_OWN_ROWS",
+    "SCALING_KEYS",
+    "Branch",
+    "Caches",
+    "CausalConv",
+    "Decoder",
+    "DecoderLayer",
+    "Embedding",
+    "GatedDeltaNet",
+    "GatedNorm",
+    "HeadNorm",
+    "Levels",
+    "Linear",
+    "MambaMixer",
+    "MixtureOfExperts",
+    "Model",
+    "ModelSpec",
+    "Part",
+    "ResidualNorm",
+    "Sections",
+    "SelfAttention",
+    "Stack",
+    "Start",
+    "Step",
+    "Table",
+    "TransformerConfig",
+    "Weight",
+    "attention_head_dim",
+    "expert_width",
+    "kv_heads",
+    "layer_pattern",
+    "mamba_heads",
+    "mlp_width",
+    "narrowest_dtype",
+    "prepared",
+    "quotient",
 ]  # fmt: skip

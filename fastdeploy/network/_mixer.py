@@ -10,10 +10,11 @@ from ..ops.gpu import causal_conv1d, gated_rms_norm, selective_scan
 from ..ops.gpu.for_layers import decay_rates, gate
 from ._branch import Branch, CacheShapes, scaled
 from ._config import TransformerConfig, quotient
-from ._matrices import MOST_OWN_ROWS, Projection, with_bias
+from ._matrices import Projection, with_bias
 from ._multipliers import Multipliers
 from ._part import ONES, Part, Sections, Start, Weight
 from ._step import Step
+from ._stored import MOST_OWN_ROWS
 
 # The length of the chunks in which a GPU scans a long prompt.
 _CHUNK_SIZE = 256
