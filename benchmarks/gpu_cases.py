@@ -278,13 +278,14 @@ def _transformers_delta_rule(q: Any, k: Any, v: Any, *others: Any) -> Run:
     return run
 
 
-def delta_rule(device: str, batch: int, length: int, dtype: Any = torch.bfloat16) -> list[Trial]:
-    """A layer of Qwen3-Next. The floor is a copy of the state, or for a prompt of the values."""
+def delta_rule(
+    device: str, batch: int, length: int, heads: int, dtype: Any = torch.bfloat16
+) -> list[Trial]:
+    """Qwen3-Next has 32 heads. The floor is a copy of the state, or for a prompt of the values."""
 
     def random(*shape: int) -> Any:
         return torch.randn(batch * length, *shape, dtype=dtype, device=device)
 
-    heads = 32
     q, k, v = random(heads // 2, 128), random(heads // 2, 128), random(heads, 128)
     a, dt_bias = -torch.rand(2, heads, device=device)
     state = torch.randn(batch, heads, 128, 128, device=device)
@@ -318,7 +319,7 @@ def _route(device: str, rows: int) -> list[Trial]:
             _to_numpy(out[1]), weights, rtol=1e-4
         )
 
-    contenders = {OURS: lambda _: ops.moe_route(scores, 8), "PyTorch": in_pytorch}
+    contenders: dict[str, Run] = {OURS: lambda _: ops.moe_route(scores, 8), "PyTorch": in_pytorch}
     return [Trial(contenders, is_right, _copy_of(scores))]
 
 
@@ -381,19 +382,22 @@ def others(device: str, sizes: Sizes) -> Work:
     }
     keys, batch = sizes.keys, sizes.sequences
     work[f"attention, {keys:,} keys, B = {batch}"] = partial(_attention, device, batch, keys)
-    few, short, hidden = max(batch // 4, 1), keys // 4, sizes.hidden
+    few, short, hidden, prompt = max(batch // 4, 1), keys // 4, sizes.hidden, sizes.prompt
     for name, tokens in ("attention", 1), ("attention with 3 drafts", 4):
         work[f"{name}, {short:,} keys, B = {few}"] = partial(_attention, device, few, short, tokens)
     # Llama 3 8B's output projection, and its gate and up projection.
-    products = [(rows, hidden, 7 * hidden) for rows in (1, 64, sizes.prompt)]
+    products = [(rows, hidden, 7 * hidden) for rows in (1, 64, prompt)]
     for shape in [(16, hidden, hidden), (64, hidden, hidden), *products]:
         work["linear, {:,} x {:,} x {:,}".format(*shape)] = partial(_linear, device, *shape)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
     work[f"selective_scan prefill, {keys:,} tokens"] = partial(_mamba_prefill, device, keys)
-    work[f"gated_delta_rule decode, B = {batch}"] = partial(delta_rule, device, batch, 1)
-    work[f"gated_delta_rule prefill, {keys:,} tokens"] = partial(delta_rule, device, 1, keys)
+    heads = max(hidden // 128, 2)
+    work[f"gated_delta_rule decode, B = {batch}"] = partial(delta_rule, device, batch, 1, heads)
+    work[f"gated_delta_rule prefill, {prompt:,} tokens"] = partial(
+        delta_rule, device, 1, prompt, heads
+    )
     work[f"moe_route, B = {batch}"] = partial(_route, device, batch)
-    for rows in 1, batch, sizes.prompt // 4:
+    for rows in 1, batch, prompt // 4:
         work[f"moe_experts, {rows:,} x {hidden // 2:,}"] = partial(
             _experts, device, rows, hidden // 2
         )

@@ -41,4 +41,7 @@ def in_generate(inputs: Inputs) -> Cases:
 
 def delta_rule(inputs: Inputs) -> Cases:
     for name, batch, length in ("B = 1", 1, 1), ("B = 16", 16, 1), ("512 tokens", 1, 512):
-        yield f"gated_delta_rule, {name}", gpu_cases.delta_rule("cpu", batch, length, torch.float32)
+        yield (
+            f"gated_delta_rule, {name}",
+            gpu_cases.delta_rule("cpu", batch, length, 32, torch.float32),
+        )
