@@ -330,6 +330,7 @@ def _experts(device: str, rows: int, size: int) -> list[Trial]:
     def random(*shape: int) -> Any:
         return torch.randn(shape, dtype=torch.bfloat16, device=device) / shape[-1] ** 0.5
 
+    torch.manual_seed(0)  # in a rehearsal, the error of so few outputs varies widely
     width = size * 3 // 8
     x, gate_up, down = random(rows, size), random(128, 2 * width, size), random(128, size, width)
     experts, weights = ops.moe_route(torch.randn(rows, 128, device=device), 8)
