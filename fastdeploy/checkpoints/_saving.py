@@ -15,6 +15,7 @@ import safetensors.numpy
 from ..network import (
     BRANCHES,
     MLP,
+    GatedDeltaNet,
     MambaMixer,
     Model,
     ModelSpec,
@@ -29,7 +30,7 @@ from ._formats import QUANTIZATION_KEYS
 from ._sources import full_name_of, sources_of
 
 # These change how a model was made or how exactly it sums, and not what it computes.
-_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual"}
+_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual", "fp32_router"}
 _OUTDATED = {"torch_dtype", "transformers_weights", "auto_map", *QUANTIZATION_KEYS}
 
 
@@ -128,6 +129,7 @@ def _present_spec(model: Model) -> ModelSpec:
         full_attention_layers=tuple(index for index, part in attention if not part.window),
         dense_layers=layers_with(MLP),
         mamba_layers=() if pattern else layers_with(MambaMixer),
+        linear_attention_layers=layers_with(GatedDeltaNet),
         layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
     )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)
