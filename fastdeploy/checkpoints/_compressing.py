@@ -117,7 +117,7 @@ def _group_of(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     return {"targets": targets, "weights": weights | grouping}
 
 
-def _words(fields: NDArray[np.uint8], bits: int, axis: int) -> NDArray[np.int32]:
+def _words(fields: NDArray[Any], bits: int, axis: int) -> NDArray[np.int32]:
     fields = fields.swapaxes(axis, -1)
     spare = -fields.shape[-1] % (32 // bits)
     fields = np.pad(fields, [*[(0, 0)] * (fields.ndim - 1), (0, spare)])

@@ -122,7 +122,8 @@ def _compressed_tensors(config: Config) -> Schemes:
     require(config, "transform_config", {})
     sparsity = _option(config, "sparsity_config", dict)
     check_choice("the format of sparsity_config", given(sparsity, "format", "dense"), ["dense"])
-    groups, by_target = _option(config, "config_groups", dict), {}
+    groups = _option(config, "config_groups", dict)
+    by_target: dict[str, Scheme] = {}
     for group in (_option(groups, name, dict) for name in groups):
         require(group, "input_activations", None)
         require(group, "output_activations", None)

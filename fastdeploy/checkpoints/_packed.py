@@ -16,7 +16,14 @@ from ..ops.gpu import QuantizedWeight
 from ._family import Family
 from ._formats import INPUTS, OUTPUTS, Format, Module, Scheme, Schemes
 from ._inventory import FLOATS, INDICES, WORDS, Wanted
-from ._sources import StackedSource, embeddings_of, joined, sources_by_output
+from ._sources import (
+    Source,
+    StackedSource,
+    WholeStackSource,
+    embeddings_of,
+    joined,
+    sources_by_output,
+)
 
 T = TypeVar("T")
 _COMPARED_ROWS = 256
@@ -75,10 +82,9 @@ class PackedMatrices:
         """This rank's share. What our layout cannot hold is restored to floats, which are exact."""
         source = self._sources[ours]
         if isinstance(source, StackedSource):
-            parts = [[self._piece(*each) for each in expert.pieces()] for expert in source.experts]
-            whole = _stacked([_fused(each) for each in parts])
+            whole = _stacked([self._share(expert) for expert in source.experts])
         else:
-            whole = _fused([self._piece(*each) for each in source.pieces()])
+            whole = self._share(source)
         if isinstance(whole, Levels):
             packed = whole.pack()
             if packed.order is None or not ours.startswith("embedding."):  # rows are read in order
@@ -118,6 +124,9 @@ class PackedMatrices:
         if form.shape and self._has(name, form.shape):
             tensors[form.shape] = Wanted([len(shape)], INDICES)
         return tensors
+
+    def _share(self, source: Source | WholeStackSource) -> Levels | NDArray[Any]:
+        return _fused([self._piece(*each) for each in source.pieces()])
 
     def _piece(self, name: str, spans: Sequence[range]) -> Levels | NDArray[Any]:
         if not (scheme := self.schemes.get(name)):

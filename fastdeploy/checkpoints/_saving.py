@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from ..network import (
     BRANCHES,
@@ -49,7 +50,8 @@ def save(
     if model.ranks.size > 1:
         raise ValueError("a model that is split over ranks cannot be saved as a checkpoint")
     config, described = _config_of(model, original)
-    family, arrays, tensors = FAMILIES[config["model_type"]], model.arrays(), {}
+    family, arrays = FAMILIES[config["model_type"]], model.arrays()
+    tensors: dict[str, NDArray[Any]] = {}
     saved = (original and saved_dtype(original.config)) or "float32"
     compressed = Compressed(model, described, family, saved)
     for name, source in sources_of(described, family).items():

@@ -169,7 +169,8 @@ def _stack_of(name: str, weight: Weight, family: Family) -> StackedSource | Whol
     experts = [_source_of(name, one, family, expert=index) for index in range(weight.shape[0])]
     if "{expert}" in str(_their_module(name, family)):
         return StackedSource(weight, experts)
-    return WholeStackSource(weight, *experts[0].shapes)
+    (stored,) = experts[0].shapes
+    return WholeStackSource(weight, stored)
 
 
 def _in_any_layer(name: str) -> str:

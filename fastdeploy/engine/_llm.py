@@ -222,6 +222,8 @@ class LLM:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model as it is now, and its tokenizer, for `LLM` and transformers to load.
 
+        A quantized model is written in the format of compressed-tensors.
+
         Raises:
             ValueError: If no kind of checkpoint can hold this model. Nothing is written then.
         """

@@ -47,17 +47,20 @@ class Levels:
             return _as_panels(chosen.astype(self.scales.dtype))
 
         is_plain = (order[..., :inputs] == np.arange(inputs)).all()
-        if is_plain:
-            levels = np.zeros((*stack, outputs, order.shape[-1]), np.uint8)
-            levels[..., :inputs] = self.levels
-        else:
-            levels = _take(self.levels, order)
-        words = levels.view(np.int32)
-        if self.bits == 4:
-            words = words[..., ::2] | words[..., 1::2] << 4
+        shape = -(-outputs // WIDTH), block_groups.shape[-1], self.bits, WIDTH
+        words = np.empty((*stack, *shape), np.int32)
+        for at in np.ndindex(*stack):  # so that the copies are of one expert
+            if is_plain:
+                levels = np.zeros((outputs, order.shape[-1]), np.uint8)
+                levels[:, :inputs] = self.levels[at]
+            else:
+                levels = _take(self.levels[at], order[at])
+            fours = levels.view(np.int32)
+            by_output = fours if self.bits == 8 else fours[:, ::2] | fours[:, 1::2] << 4
+            words[at] = _as_panels(by_output).reshape(shape)
         zeros = self.zeros
         return QuantizedWeight(
-            _as_panels(words).reshape(*stack, -1, block_groups.shape[-1], self.bits, WIDTH),
+            words,
             per_group(self.scales),
             None if zeros is None or (zeros == 2 ** (self.bits - 1)).all() else per_group(zeros),
             None if is_plain else order,
@@ -98,7 +101,7 @@ def _places_of(groups: NDArray[Any]) -> tuple[NDArray[np.int32], NDArray[Any]]:
     """The input at each place, and the group of each block, when every group starts a block."""
     stack, each_matrix = groups.shape[:-1], groups.reshape(-1, groups.shape[-1])
     counts = [np.bincount(each) for each in each_matrix]
-    most = max(np.sum(-(-each // BLOCK)) for each in counts)
+    most = max(int(np.sum(-(-each // BLOCK))) for each in counts)
     order = np.full((len(counts), most * BLOCK), -1, np.int32)
     block_groups = np.empty((len(counts), most), np.intp)
     for index, sizes in enumerate(counts):

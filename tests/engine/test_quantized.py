@@ -5,10 +5,12 @@ import json
 import pickle
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import paddle.distributed as dist
 import pytest
+import safetensors
 from safetensors.numpy import load_file, save_file
 
 from fastdeploy import LLM, SamplingParams
@@ -32,6 +34,7 @@ MODELS = {
     "mamba2": {},
     "qwen3_moe": WIDE | {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 88},
     "granitemoehybrid": ROWS["granitemoehybrid"] | {"num_experts_per_tok": 5},
+    "qwen3_next": ROWS["qwen3_next"] | {"num_experts": 3, "num_hidden_layers": 2},
 }
 PROMPT = np.random.default_rng(0).integers(1, 260, 40).tolist()
 PARAMS = SamplingParams(max_tokens=4, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -136,7 +139,7 @@ def test_levels_are_packed_with_no_more_than_they_need(groups, group_size, has_o
 def test_quantizing_at_load(row, quantization, floats, tmp_path):
     llm, bits = LLM(floats(row), quantization=quantization), int(quantization[-1])
     found = bits_of(llm)
-    special = {"output_layer": 8, "router": None, "position_embeddings": None}
+    special = {"output_layer": 8, "router": None, "shared_gate": None, "position_embeddings": None}
     special["word_embeddings"] = bits if "output_layer" in found else 8
     assert found == {name: special.get(name, bits) for name in found}
 
@@ -225,6 +228,7 @@ CHECKPOINTS = {
     "gptq v2": ("mamba2", "gptq", {"config": {"checkpoint_format": "gptq_v2"}}, {}),
     "gptq conv1d": ("gpt2", "gptq", {"group_size": 16}, {}),
     "gptq experts": ("qwen3_moe", "gptq", {"desc_act": True}, {}),
+    "gptq interleaved": ("qwen3_next", "gptq", {}, {}),
     "gptq head": (
         "llama",
         "gptq",
@@ -288,6 +292,7 @@ def test_a_quantized_checkpoint(case, checkpoint, tmp_path):
     assert_same_weights(load_pretrained(packed), load_pretrained(restored))
     found, options = bits_of(llm := LLM(packed)), CHECKPOINTS[case][2]
     tables = dict.fromkeys(["word_embeddings", "position_embeddings", "output_layer", "router"])
+    tables["shared_gate"] = None
     assert found == {name: (tables | CHECKPOINTS[case][3]).get(name, 4) for name in found}
     assert distance(llm, LLM(restored)) < ROUNDING
 
@@ -326,6 +331,13 @@ def test_an_older_checkpoint(method, file, config, floats, tmp_path):
     shutil.copy(restored / "config.json", packed)
     (packed / file).write_text(json.dumps(config))
     assert_same_weights(load_pretrained(packed), load_pretrained(restored))
+
+
+def test_a_header_is_parsed_once_for_all_its_tensors(floats, tmp_path):
+    packed, _ = quantizers.write(floats("qwen3_moe"), tmp_path, "gptq")
+    with mock.patch.object(safetensors, "safe_open", wraps=safetensors.safe_open) as opened:
+        LLM(packed)
+    assert opened.call_count == 1
 
 
 def with_weights(**changes):
@@ -409,7 +421,9 @@ def scores_of_shares(packed, restored):
     return scores(llm).tolist()
 
 
-@pytest.mark.parametrize("case", ["gptq experts", "gptq conv1d", "awq", "ct stacks", "ct targets"])
+@pytest.mark.parametrize(
+    "case", ["gptq experts", "gptq interleaved", "gptq conv1d", "awq", "ct stacks", "ct targets"]
+)
 def test_a_checkpoint_over_two_ranks(checkpoint):
     first, second = call_on_ranks(scores_of_shares, *checkpoint, size=2)
     assert first == second
