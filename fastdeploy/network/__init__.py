@@ -5,10 +5,11 @@ It knows no framework. Start reading at `_model.py`.
 
 from ._attention import HeadNorm, SelfAttention
 from ._branch import Branch, ResidualNorm
-from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads
+from ._config import DTYPES, TransformerConfig, attention_head_dim, kv_heads, quotient
 from ._decoder import Decoder, DecoderLayer, Embedding
+from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts, expert_width
-from ._levels import Levels
+from ._levels import Levels, restored
 from ._matrices import Linear, Stack, Table
 from ._mixer import CausalConv, GatedNorm, MambaMixer, mamba_heads
 from ._mlp import MLP, mlp_width
@@ -22,9 +23,9 @@ from ._stored import MOST_OWN_ROWS
 
 __all__ = [
     "BRANCHES", "DTYPES", "MLP", "MOST_OWN_ROWS", "SCALING_KEYS", "Branch", "Caches", "CausalConv",
-    "Decoder", "DecoderLayer", "Embedding", "GatedNorm", "HeadNorm", "Levels", "Linear",
-    "MambaMixer", "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm", "Sections",
-    "SelfAttention", "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight",
+    "Decoder", "DecoderLayer", "Embedding", "GatedDeltaNet", "GatedNorm", "HeadNorm", "Levels",
+    "Linear", "MambaMixer", "MixtureOfExperts", "Model", "ModelSpec", "Part", "ResidualNorm",
+    "Sections", "SelfAttention", "Stack", "Start", "Step", "Table", "TransformerConfig", "Weight",
     "attention_head_dim", "expert_width", "kv_heads", "layer_pattern", "mamba_heads", "mlp_width",
-    "narrowest_dtype", "prepared",
+    "narrowest_dtype", "prepared", "quotient", "restored",
 ]  # fmt: skip
