@@ -19,6 +19,7 @@ from benchmarks.logits import flat_rows, real_rows
 from benchmarks.samplers import TOP_K, TOP_P
 from fastdeploy import reference
 from fastdeploy.ops import gpu as ops
+from fastdeploy.ops.gpu.for_layers import quantized_rows
 from fastdeploy.reference._types import Array
 
 WIDTH = 128_256
@@ -125,6 +126,31 @@ def _linear(device: str, rows: int, inputs: int, outputs: int) -> list[Trial]:
         "PyTorch": lambda _: torch.nn.functional.linear(x, weight),  # which is cuBLAS
     }
     floor = _copy_of(weight[: outputs // 2])
+    return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
+
+
+def _quantized_linear(device: str, rows: int, inputs: int, outputs: int, bits: int) -> list[Trial]:
+    """At 4 bits and up to 16 rows, the goal is a third of the time of a 16-bit product.
+
+    The floor moves as many bytes as the levels have. A model widens the weight for many rows.
+    """
+    x, weight = (
+        torch.randn(n, inputs, dtype=torch.bfloat16, device=device) for n in (rows, outputs)
+    )
+    packed = ops.quantize_weight(weight, bits, transposed=True)
+    ids = torch.arange(outputs, device=device)
+    widened = quantized_rows(ids, packed, 0, x)
+    expected = x.float() @ widened.float().T
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.quantized_linear(x, packed),
+        "ours, 16 bits": lambda _: ops.linear(x, widened, transposed=True),
+        "PyTorch": lambda _: torch.nn.functional.linear(x, widened),
+    }
+    if rows > 16:
+        contenders["widened"] = lambda _: torch.nn.functional.linear(
+            x, quantized_rows(ids, packed, 0, x)
+        )
+    floor = _copy_of(packed.words.flatten()[: packed.words.numel() // 2])
     return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
 
 
@@ -299,6 +325,16 @@ def others(device: str, sizes: Sizes) -> Work:
     products = [(rows, hidden, 7 * hidden) for rows in (1, 64, sizes.prompt)]
     for shape in [(16, hidden, hidden), (64, hidden, hidden), *products]:
         work["linear, {:,} x {:,} x {:,}".format(*shape)] = partial(_linear, device, *shape)
+    # The same, its down projection, and either side of the rows at which a model widens a weight.
+    quantized = [
+        *((rows, hidden, outputs, 4) for rows in (1, 16) for outputs in (hidden, 7 * hidden)),
+        (16, 7 * hidden // 2, hidden, 4),
+        (1, hidden, 7 * hidden, 8),
+        *((rows, hidden, 7 * hidden, 4) for rows in (64, 256)),
+    ]
+    for case in quantized:
+        name = "quantized_linear, {:,} x {:,} x {:,}, {} bits".format(*case)
+        work[name] = partial(_quantized_linear, device, *case)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
     work[f"selective_scan prefill, {keys:,} tokens"] = partial(_mamba_prefill, device, keys)
     for width in 50_257, 50_264:

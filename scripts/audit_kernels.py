@@ -31,8 +31,12 @@ EARLY = (
     "split_heads_kernel",
     "copy_rows_kernel",
     "for_each_kernel",
+    "quantized_mma_kernel",
+    "quantized_rows_kernel",
 )
 LINEAR, ATTENTION = "linear_mma_kernel", "attention_mma_kernel"
+# The tiles of up to 16 rows at 4 bits.
+QUANTIZED = [f"quantized_mma_kernel<fd::BFloat16, 4, {panels}, 2>" for panels in (1, 2)]
 # The one kernel that may spill runs between collectives, which take far longer.
 MAY_SPILL = "ShardParams"
 
@@ -49,7 +53,7 @@ def _scan(kernel: Kernel, run: str) -> sass.Code:
     """The loop over a bfloat16 row with no edits."""
     functions = kernel.functions()
     (name,) = (name for name in functions if f"{run}Run<fd::BFloat16, false>" in name)
-    return sass.loop_around_loads(functions[name])
+    return sass.loop_around(functions[name], "LDG.E.128")
 
 
 def _scan_budgets(kernels: str, run: str) -> list[Budget]:
@@ -79,6 +83,11 @@ def _guarded_in_flight(kernel: Kernel) -> float:
 
 def _instructions(opcode: str) -> Callable[[Kernel], float]:
     return lambda kernel: sum(line.startswith(opcode) for line in kernel.functions()[""])
+
+
+def _instructions_a_square(kernel: Kernel) -> float:
+    """A turn of the loop takes two squares of 32 x 32 weights. Every branch counts."""
+    return sass.count_instructions(sass.loop_around(kernel.functions()[""], "HMMA")) / 2
 
 
 def _body_kilobytes(kernel: Kernel) -> float:
@@ -126,6 +135,11 @@ BUDGETS = [
     *(Budget(name, "accesses that skip the wait", _unguarded_accesses, most=0) for name in EARLY),
     Budget(LINEAR, "tensor-core instructions", _instructions("HMMA"), 16),
     Budget(LINEAR, "16-byte loads in flight", _in_flight(16), 16),
+    *(
+        Budget(name, "instructions for 1,024 weights", _instructions_a_square, most=210)
+        for name in QUANTIZED
+    ),
+    Budget("quantized_mma_kernel", "asynchronous copies", _instructions("LDGSTS"), 15),
     # For heads of 64: 16 for the scores, and 32 for the values.
     Budget(ATTENTION, "tensor-core instructions", _instructions("HMMA"), 48),
     Budget(ATTENTION, "matrix loads", _instructions("LDSM"), 16),

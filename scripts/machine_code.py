@@ -89,10 +89,10 @@ def _bytes_loaded(opcode: str) -> int:
     return int(bits[1]) // 8 if bits else 4
 
 
-def loop_around_loads(code: Code) -> Code:
-    """The shortest loop that holds every 16-byte global load."""
-    loads = [i for i, line in enumerate(code) if line.startswith("LDG.E.128")]
+def loop_around(code: Code, opcode: str) -> Code:
+    """The shortest loop that holds every instruction of this kind."""
+    held = [i for i, line in enumerate(code) if line.startswith(opcode)]
     labels = {line.rstrip(":"): i for i, line in enumerate(code) if line.startswith(".L")}
     jumps = [(re.search(r"^BRA .*\((\.L\w+)\)", line), i) for i, line in enumerate(code)]
     spans = [(labels[jump[1]], end) for jump, end in jumps if jump]
-    return min((code[a : b + 1] for a, b in spans if a < loads[0] and loads[-1] < b), key=len)
+    return min((code[a : b + 1] for a, b in spans if a < held[0] and held[-1] < b), key=len)

@@ -87,6 +87,29 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
+// a * b + c, in each half of words that hold a pair of T.
+template <class T>
+__device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    FD_SM80_ASM("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    FD_SM80_ASM("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+// (word & mask) ^ flips. Given two constants, the compiler would make two instructions of it.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, (0xf0 & 0xcc) ^ 0xaa;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
+
+// The two bytes of a word's low or high half, each in a half of its own.
+__device__ __forceinline__ uint32_t spread_bytes(uint32_t word, bool of_high_half) {
+  return __byte_perm(word, 0, of_high_half ? 0x4342 : 0x4140);
+}
+
 }  // namespace fd
 
 #undef FD_SM80_ASM

@@ -18,6 +18,10 @@ from ._panels import from_panels, to_panels
 # On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
 # A recorded program has only our ops, whatever its number of rows.
 MOST_OWN_ROWS = 64
+# A quantized matrix must be widened for that, which takes more rows to repay. One with more outputs
+# is a head, whose wide copy could be a large part of the model's memory.
+_MOST_OWN_QUANTIZED_ROWS = 128
+_MOST_WIDENED_OUTPUTS = 2**16
 
 
 class Matrix(ABC):
@@ -82,6 +86,9 @@ class _Quantized(Matrix):
         super().__init__(device, dtype)
         self.stored = _with_tensors(weight, self._place)
         self._like = device.empty([1], dtype)
+        self._every_id = None
+        if device.is_gpu and weight.order is None and weight.out_features <= _MOST_WIDENED_OUTPUTS:
+            self._every_id = device.upload(np.arange(weight.out_features, dtype=np.int32))
 
     def _place(self, array: NDArray[Any]) -> Tensor:
         if self._device.is_gpu:
@@ -96,6 +103,8 @@ class _Quantized(Matrix):
         return Levels.unpack(self.source()).values()
 
     def multiply(self, x: Tensor) -> Tensor:
+        if self._every_id is not None and x.shape[0] > _MOST_OWN_QUANTIZED_ROWS:
+            return self._device.multiply_on_gpu(x, self.look_up(self._every_id, 0))
         return quantized_linear(x, self.stored)
 
     def look_up(self, ids: Tensor, first_id: int) -> Tensor:

@@ -12,6 +12,8 @@ enum class Probe {
   kMmaFloat16,
   kMmaBFloat16,
   kPackPairs,
+  kFmaPairs,
+  kMoveBits,
   kLoad,
   kLoadTransposed,
   kCopyOddLanes,
@@ -33,6 +35,11 @@ __device__ Fragment compute(Probe probe, const Fragment* in) {
     return {pack_pair<Float16>(sums.values[0], sums.values[1]),
             pack_pair<BFloat16>(sums.values[2], sums.values[3])};
   }
+  const uint32_t *a = left.words, *b = right.words;
+  if (probe == Probe::kFmaPairs)
+    return {fma_pairs<Float16>(a[0], a[1], a[2]), fma_pairs<BFloat16>(b[0], b[1], b[2])};
+  if (probe == Probe::kMoveBits)
+    return {spread_bytes(a[0], false), spread_bytes(a[0], true), mask_and_flip(a[0], a[1], a[2])};
   return bit_cast<Fragment>(probe == Probe::kMmaFloat16
                                 ? mma<Float16>(left, right.words[0], right.words[1], sums)
                                 : mma<BFloat16>(left, right.words[0], right.words[1], sums));

@@ -155,7 +155,7 @@ class Others(OpTest):
             expected = reference._layers.quantized_rows(ids, table, 3, like)
             self.assert_same(self.call(quantized_rows, ids, table, 3, like), expected, rtol=0)
 
-    @on_backends("numpy")
+    @on_kernels
     def test_experts(self):
         x = self.rng.normal(size=(9, 40)).astype(np.float32)
         choices = self.rng.integers(-1, 3, (9, 2)), self.rng.random((9, 2), np.float32)

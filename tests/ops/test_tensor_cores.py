@@ -20,6 +20,8 @@ PROBES = [
     "mma float16",
     "mma bfloat16",
     "pack pairs",
+    "fma pairs",
+    "move bits",
     "load",
     "load transposed",
     "copy odd lanes",
@@ -102,6 +104,21 @@ class TensorCoreTest(OpTest):
         out = self.probe("pack pairs", CHUNKS, CHUNKS, values)
         self.assert_same(out[:, :2], values[:, :2].astype(FLOATS[1]).view(np.int16))
         self.assert_same(out[:, 2:4], values[:, 2:].astype(FLOATS[2]).view(np.int16))
+
+    @on_tensor_cores
+    def test_fma_of_pairs(self):
+        values = self.rng.integers(-15, 16, (32, 6))
+        out = self.probe("fma pairs", *(values.astype(dtype) for dtype in FLOATS[1:]))
+        for at, dtype in zip([0, 2], FLOATS[1:], strict=True):
+            expected = values[:, :2] * values[:, 2:4] + values[:, 4:]
+            np.testing.assert_array_equal(f32(out[:, at : at + 2].view(dtype)), expected)
+
+    @on_tensor_cores
+    def test_moves_of_bits(self):
+        words = self.rng.integers(-(2**31), 2**31, (32, 3), np.int32)
+        out = self.probe("move bits", words)
+        self.assert_same(out[:, :4], words.view(np.uint8)[:, :4].astype(np.int16))
+        self.assert_same(out.view(np.int32)[:, 2], words[:, 0] & words[:, 1] ^ words[:, 2])
 
     @on_tensor_cores
     def test_ldmatrix(self):

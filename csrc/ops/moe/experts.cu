@@ -1,21 +1,24 @@
-// The pairs are sorted by expert on the device, so every grid's size is known without a sync. Each
-// product then has blocks for each place in that order, of which only a tile's first does any work.
+// The pairs are sorted by expert on the device, so every grid's size is known without a sync. They
+// are then the members of two routed products: see ops/linear/row_tile.cuh.
 #include "cuda/for_each.cuh"
-#include "ops/linear/warp_product.cuh"
+#include "ops/linear/linear.cuh"
 #include "ops/moe/experts.h"
+#include "ops/quantized/product.cuh"
 
 namespace fd {
 namespace {
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarpSize;
-
-struct alignas(16) Member {
-  int pair, token, expert;
-  int tile_rows;  // of the tile that starts here, or 0
-};
-
 struct Sorting : ExpertsParams {
   Member* members;
+  Span* spans;
+  int longest_span;
+
+  // Where an expert's spans start, if so many pairs come before its own. Either rule leaves room
+  // for them, and the one that makes the list shorter holds.
+  FD_SHARED int first_span(int expert, int before) const {
+    const bool is_sparse = num_pairs() <= num_pairs() / longest_span + num_experts + 1;
+    return is_sparse ? before : before / longest_span + expert + 1;
+  }
 };
 
 // A block of one warp takes an expert, from -1 on.
@@ -32,55 +35,66 @@ __global__ void __launch_bounds__(kWarpSize) moe_sort_kernel(FD_PARAMS Sorting p
   int place = warp_running_sum(count) - count;
   count = warp_reduce(count, Sum{});
   for (int pair = lane_idx(); count > 0 && pair < pairs; pair += kWarpSize) {
-    if (params.expert_of(pair / top_k, pair % top_k) != expert) continue;
-    const bool starts_tile = expert >= 0 && place % kWarpProductRows == 0;
-    const int rows = starts_tile ? lesser(count - place, kWarpProductRows) : 0;
-    store(params.members + before + place++, Member{pair, pair / top_k, expert, rows});
+    if (params.expert_of(pair / top_k, pair % top_k) == expert)
+      store(params.members + before + place++, Member{pair, expert});
+  }
+  const int first = params.first_span(expert, before);
+  const int end = params.first_span(expert + 1, before + count);
+  for (int span = first + lane_idx(); span < end; span += kWarpSize) {
+    const int taken = lesser((span - first) * params.longest_span, count);
+    const int members = expert < 0 ? 0 : lesser(count - taken, params.longest_span);
+    store(params.spans + span, Span{before + taken, members, expert});
   }
 }
 
-struct Product {
-  const Member* members;
-  AnyMatrix x;
-  bool is_by_token;  // or x has a row for each pair, as the output does
-  AnyArray<3> weights;
-  Matrix<float> out;
+// Long spans read the weights less often, and short ones waste less on rows that are not there.
+Routing sort_pairs(const ExpertsParams& params, Gpu& gpu) {
+  const int pairs = params.num_pairs(), experts = params.num_experts;
+  const int longest = pairs <= 8 * experts ? 8 : pairs <= 16 * experts ? 16 : 32;
+  Sorting sorting{params, gpu.scratch<Member>(pairs), nullptr, longest};
+  const int num_spans = sorting.first_span(experts, pairs);
+  sorting.spans = gpu.scratch<Span>(num_spans);
+  launch(moe_sort_kernel, {experts + 1, kWarpSize}, gpu, sorting);
+  return {sorting.members, sorting.spans, num_spans, longest};
+}
+
+void multiply(const AnyMatrix& x, const ExpertWeights& weights, const AnyMatrix& out,
+              const Routing& routing, Gpu& gpu) {
+  if (weights.quantized.words) return multiply({{x, weights.quantized, out}, routing}, gpu);
+  multiply(LinearProduct{x, weights.plain, out, routing}, gpu);
+}
+
+// Tensor cores take a float32 row as the sum of two in bfloat16. Those keep 16 significant bits,
+// which is far more than a 16-bit result shows.
+struct Splitting {
+  static constexpr int kTerms = 2;
+
+  Matrix<float> whole;
+  Matrix<BFloat16> terms;
+
+  FD_SHARED int64_t num_items() const { return whole.rows * whole.cols; }
+
+  __device__ __forceinline__ void process(int64_t item) const {
+    const int64_t row = item / whole.cols, col = item - row * whole.cols;
+    const float value = whole[row][col];
+    // It is cut off, since rounding could overflow.
+    const BFloat16 first{static_cast<uint16_t>(bit_cast<uint32_t>(value) >> 16)};
+    terms[kTerms * row].set(col, first);
+    terms[kTerms * row + 1].set(
+        col, from_float<BFloat16>(value == to_float(first) ? 0 : value - to_float(first)));
+  }
 };
 
-template <class X, class Weight, bool kWhole>
-__global__ void __launch_bounds__(kThreads, kWhole ? 6 : 3)
-    moe_linear_kernel(FD_PARAMS Product params) {
-  // Neighbouring blocks take the same outputs, and so find their weights in the cache.
-  const unsigned places = params.out.rows;
-  const Member* const tile = params.members + blockIdx.x % places;
-  const Member head = load(tile);
-  const int64_t output = int64_t{blockIdx.x / places} * kWarps + warp_idx();
-  if (head.tile_rows == 0 || output >= params.out.cols) return;
-  multiply_rows<kWhole>(
-      params.weights[head.expert].template as<Weight>()[output], head.tile_rows,
-      [&](int i) {
-        return params.x.as<X>()[load(params.is_by_token ? &tile[i].token : &tile[i].pair)];
-      },
-      [&](int i, float sum) { params.out[load(&tile[i].pair)].set(output, sum); });
-}
-
-template <class X, class Weight>
-void launch_product(const Product& product, Gpu& gpu) {
-  const bool is_whole = has_whole_quads(product.x) && has_whole_quads(product.weights);
-  const int64_t blocks = product.out.rows * ceil_div(product.out.cols, kWarps);
-  launch(is_whole ? moe_linear_kernel<X, Weight, true> : moe_linear_kernel<X, Weight, false>,
-         {blocks, kThreads}, gpu, product);
-}
-
-void multiply(const Product& product, Gpu& gpu) {
-  with_float_type(product.weights.dtype, [&]<class Weight>(Weight) {
-    if (product.x.dtype == DType::kFloat32) return launch_product<float, Weight>(product, gpu);
-    launch_product<Weight, Weight>(product, gpu);
-  });
+bool splits_hidden(const ExpertsParams& params, const Gpu& gpu) {
+  const ExpertWeights& down = params.down;
+  return params.x.dtype != DType::kFloat32 &&
+         (down.quantized.words ? suits_tensor_cores(DType::kBFloat16, down.quantized, gpu)
+                               : suits_tensor_cores(DType::kBFloat16, down.plain, gpu));
 }
 
 struct Mixing : ExpertsParams {
-  Matrix<float> results;  // of each pair
+  Matrix<float> results;  // of each term of each pair
+  int terms;
 
   FD_SHARED int64_t num_items() const { return out.rows * out.cols; }
 
@@ -89,7 +103,10 @@ struct Mixing : ExpertsParams {
     float sum = addend.data ? addend[token].real(col) : 0;
     for (int64_t i = 0; i < top_k(); ++i) {
       if (expert_of(token, i) < 0) continue;
-      sum = fmaf(weights[token].real(i), results[token * top_k() + i][col], sum);
+      const int64_t row = (token * top_k() + i) * terms;
+      const float result =
+          terms == 1 ? results[row][col] : results[row][col] + results[row + 1][col];
+      sum = fmaf(weights[token].real(i), result, sum);
     }
     out[token].set_real(col, sum);
   }
@@ -99,18 +116,25 @@ struct Mixing : ExpertsParams {
 
 void run_cuda(const ExpertsParams& params, Gpu& gpu) {
   const int64_t pairs = params.num_pairs();
-  const auto scratch = [&](int64_t cols) {
-    return float_matrix(gpu.scratch<float>(pairs * cols), pairs, cols);
+  const auto scratch = [&](int64_t rows, int64_t cols, DType dtype = DType::kFloat32) {
+    return AnyMatrix{gpu.scratch<char>(rows * cols * size_of(dtype)), dtype, rows, cols, cols};
   };
-  Member* const members = gpu.scratch<Member>(pairs);
-  const AnyMatrix wide = scratch(2 * params.width), hidden = scratch(params.width);
-  const Matrix<float> results = scratch(params.x.cols).as<float>();
+  Routing up = sort_pairs(params, gpu), down = up;
+  up.sharing = params.top_k();
+  const AnyMatrix wide = scratch(pairs, 2 * params.width);
+  multiply(params.x, params.gate_up, wide, up, gpu);
 
-  launch(moe_sort_kernel, {params.num_experts + 1, kWarpSize}, gpu, Sorting{params, members});
-  multiply({members, params.x, true, params.gate_up.plain, wide.as<float>()}, gpu);
+  AnyMatrix hidden = scratch(pairs, params.width);
   run_cuda(ActivateParams{{wide}, params.activation, true, hidden}, gpu);
-  multiply({members, hidden, false, params.down.plain, results}, gpu);
-  for_each_item(Mixing{params, results}, gpu);
+  if (splits_hidden(params, gpu)) {
+    const AnyMatrix terms = scratch(Splitting::kTerms * pairs, params.width, DType::kBFloat16);
+    for_each_item(Splitting{hidden.as<float>(), terms.as<BFloat16>()}, gpu);
+    hidden = terms, down.member_rows = Splitting::kTerms;
+  }
+
+  const AnyMatrix results = scratch(hidden.rows, params.x.cols);
+  multiply(hidden, params.down, results, down, gpu);
+  for_each_item(Mixing{params, results.as<float>(), down.member_rows}, gpu);
 }
 
 }  // namespace fd

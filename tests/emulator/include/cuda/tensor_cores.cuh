@@ -33,4 +33,24 @@ uint32_t pack_pair(float low, float high) {
   return from_float<T>(low).bits | uint32_t{from_float<T>(high).bits} << 16;
 }
 
+template <class T>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](uint32_t word) {
+      return to_float(T{static_cast<uint16_t>(word >> shift)});
+    };
+    return of(a) * of(b) + of(c);
+  };
+  return pack_pair<T>(half(0), half(16));
+}
+
+inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  return (word & mask) ^ flips;
+}
+
+inline uint32_t spread_bytes(uint32_t word, bool of_high_half) {
+  if (of_high_half) word >>= 16;
+  return (word & 0xff) | (word & 0xff00) << 8;
+}
+
 }  // namespace fd
