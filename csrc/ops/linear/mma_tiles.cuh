@@ -32,8 +32,13 @@ struct Chunks {
   __device__ __forceinline__ Chunks(const AnyMatrix& x, const RowTile& tile)
       : Chunks(x, tile.rows, [&](int i) { return tile.x_row(i); }) {}
 
-  __device__ __forceinline__ Fragment at(int row, unsigned col) const {
+  __device__ __forceinline__ Fragment at(int row, int col) const {
     return load(reinterpret_cast<const Fragment*>(rows[row] + col));
+  }
+
+  __device__ __forceinline__ void advance(int cols) {
+#pragma unroll
+    for (const T*& row : rows) row += cols;
   }
 };
 

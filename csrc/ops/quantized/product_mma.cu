@@ -50,15 +50,16 @@ class StageCopier {
     };
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      words_[i] = reinterpret_cast<const Fragment*>(weight.words_of(panel_of(i), 0)) + lane_idx();
+      words_[i] =
+          reinterpret_cast<const Fragment*>(weight.words_of(panel_of(i), begin)) + lane_idx();
 
-    const unsigned blocks = weight.blocks,
-                   group_blocks = lesser(weight.group_blocks, weight.blocks);
+    const unsigned blocks = weight.blocks;
+    const unsigned group_blocks = lesser(weight.group_blocks, weight.blocks);
     const AnyVector& numbers = copies_zeros() ? weight.zeros : weight.scales;
     const int64_t first_group = panel_of(own_square()) * ceil_div(blocks, group_blocks);
     reciprocal_ = ceil_div(1u << 31, group_blocks);
     group_chunks_ = kPanelWidth * size_of(weight.scales.dtype) / sizeof(Fragment);
-    has_numbers_ = numbers.data && column() < group_chunks_;
+    has_numbers_ = numbers.data && static_cast<unsigned>(column()) < group_chunks_;
     numbers_ = reinterpret_cast<const Fragment*>(weight.scales.data);
     if (has_numbers_) numbers_ = reinterpret_cast<const Fragment*>(numbers.data) + column();
     numbers_ += first_group * group_chunks_;
@@ -68,15 +69,15 @@ class StageCopier {
   __device__ __forceinline__ void copy_next(Stage<kBits>& stage) {
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) {
-      const int block = block_ + i / kPanels;
 #pragma unroll
       for (int word = 0; word < kBits; word += 4) {
         copy_async(&stage[i].chunk(word + lane_idx() / kChunksAcross, column()),
-                   words_[i % kPanels] + (block * kBits + word) * kChunksAcross, block < end_);
+                   words_[i % kPanels] + word * kChunksAcross, block_ + i / kPanels < end_);
       }
+      words_[i % kPanels] += kBits * kChunksAcross;
     }
     const int block = block_ + own_square() / kPanels;
-    const int group = uint64_t{reciprocal_} * static_cast<unsigned>(2 * block) >> 32;
+    const unsigned group = uint64_t{reciprocal_} * static_cast<unsigned>(2 * block) >> 32;
     Square<kBits>& square = stage[own_square()];
     copy_async((copies_zeros() ? square.zeros : square.scales) + column(),
                numbers_ + group * group_chunks_, has_numbers_ && block < end_);
@@ -91,8 +92,8 @@ class StageCopier {
   __device__ __forceinline__ static int own_square() { return lane_idx() / kChunksAcross / 2; }
 
   const Fragment *words_[kPanels], *numbers_;
-  int block_, end_, group_chunks_;
-  unsigned reciprocal_;
+  int block_, end_;
+  unsigned group_chunks_, reciprocal_;
   bool has_numbers_;
 };
 
@@ -178,27 +179,30 @@ __global__ void __launch_bounds__(kMmaThreads, kRowTiles == 2 ? 2 : 1)
   struct Inputs {
     Fragment chunks[kStageBlocks][kRowTiles];
   };
-  const Chunks<T, kRowTiles> rows(params.x, tile);
-  const int end_col = lesser<int>(end * kBlock, params.x.cols) - lane_col();
-  const auto load_inputs = [&](int block) {
+  Chunks<T, kRowTiles> rows(params.x, tile);
+  rows.advance(begin * kBlock);
+  int cols_left = lesser<int>(end * kBlock, params.x.cols) - begin * kBlock - lane_col();
+  const auto load_next = [&] {
     Inputs x{};
 #pragma unroll
     for (int i = 0; i < kStageBlocks; ++i) {
 #pragma unroll
       for (int j = 0; j < kRowTiles; ++j) {
-        if (const int col = (block + i) * kBlock; col < end_col) x.chunks[i][j] = rows.at(j, col);
+        if (i * kBlock < cols_left) x.chunks[i][j] = rows.at(j, i * kBlock);
       }
     }
+    rows.advance(kStageBlocks * kBlock);
+    cols_left -= kStageBlocks * kBlock;
     return x;
   };
 
   Sums sums[2 * kPanels][kRowTiles] = {};
-  Inputs next = load_inputs(begin);
+  Inputs next = load_next();
   unsigned turn = 0;
 #pragma unroll 1
   for (int block = begin; block < end; block += kStageBlocks) {
     const Inputs x = next;
-    next = load_inputs(block + kStageBlocks);
+    next = load_next();
     Stage<kBits>& stage = stages[turn++ % kStages];
     wait_for_copies<kStages - 1>();
     __syncwarp();

@@ -18,7 +18,7 @@ struct alignas(16) Chunk {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 6)
     quantized_rows_kernel(FD_PARAMS QuantizedRowsParams params) {
   wait_for_kernel_before();
   const QuantizedWeight& table = params.table;
