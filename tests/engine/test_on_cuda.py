@@ -244,3 +244,17 @@ def test_a_capture_refuses_a_sync_and_leaves_the_card_usable():
     with pytest.raises(ValueError, match="which a CUDA graph cannot capture"):
         execution.capture()
     assert device.download(rows).tolist() == [[7]]
+
+
+@pytest.mark.parametrize("quantization", ["wint4", "wint8"])
+def test_a_quantized_model_scores_alike_on_each_of_its_products(quantization, folder_of):
+    """A long step widens the weights for the framework, and short ones use the tensor cores."""
+
+    def scores(dtype, step):
+        options = dict(dtype=dtype, quantization=quantization, max_num_batched_tokens=step)
+        params = replace(SHORT, max_tokens=0, logprobs=0, prompt_logprobs=0)
+        return scores_of(emulated_llm(folder_of("llama"), **options).generate(IDS[:130], params)[0])
+
+    np.testing.assert_allclose(
+        scores("float16", 64), scores("float32", 130), 0, TOLERANCES["float16"]
+    )
