@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,9 +12,9 @@ import numpy as np
 from jinja2 import TemplateSyntaxError
 
 from ._jinja import RefusalError, compile_template
+from ._messages import REASONING, adapt, checked_message
+from ._tools import schema_of_tool
 
-# Names under which clients send a message's reasoning. Templates read the first two.
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 # Put after a message that is to be continued, to find its end in the text. The last space shows
 # whether the template trims messages.
 _END_MARK = "FASTDEPLOY_END_OF_MESSAGE "
@@ -59,14 +60,24 @@ class ChatTemplate:
                 is not valid, fails, refuses the conversation or would drop a part of it.
         """
         try:
-            conversation, given = _mapped(_conversation(messages), mark), _variables(kwargs)
-            given |= {k: _mapped(v, mark) for k, v in given.items() if not k.endswith("_token")}
+            return self._render(_conversation(messages), template, _variables(kwargs), mark)
         except RecursionError:
             raise ValueError("the conversation or its variables are nested too deeply") from None
+
+    def _render(
+        self,
+        conversation: list[dict[str, Any]],
+        template: str | None,
+        given: dict[str, Any],
+        mark: Callable[[str], str],
+    ) -> str:
+        given |= {k: _mapped(v, mark) for k, v in given.items() if not k.endswith("_token")}
         continues = given.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues}
-        variables = {**self._special_tokens, **defaults, **given, "messages": conversation}
+        variables = {**self._special_tokens, **defaults, **given}
         source = self._choose(template, has_tools=variables["tools"] is not None)
+        adapt(conversation, lambda messages: _trial(source, variables | {"messages": messages}))
+        variables["messages"] = conversation = _mapped(conversation, mark)
         _refuse_to_drop(source, variables)
         if not continues:
             return _run(source, variables)
@@ -117,6 +128,13 @@ def _run(source: str, variables: Mapping[str, Any]) -> str:
         raise ValueError(f"the chat template failed: {type(error).__name__}: {error}") from None
 
 
+def _trial(source: str, variables: Mapping[str, Any]) -> str | None:
+    try:
+        return _run(source, variables)
+    except ValueError:
+        return None
+
+
 def _refuse_to_drop(source: str, variables: dict[str, Any]) -> None:
     """A template that knows no tools or documents would silently write the prompt without them."""
     messages = variables["messages"]
@@ -127,11 +145,7 @@ def _refuse_to_drop(source: str, variables: dict[str, Any]) -> None:
         rest = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
         without["tool_calls"] = {"messages": rest}
     for name, changes in without.items():
-        try:
-            shorter = _run(source, variables | changes)
-        except ValueError:
-            continue  # it cannot do without them
-        if shorter == _run(source, variables):
+        if _run(source, variables) == _trial(source, variables | changes):
             raise ValueError(
                 f"the chat template ignores {name}, so the model would never see them: "
                 "give a template that writes them, or put them in a message"
@@ -151,27 +165,7 @@ def _conversation(messages: object) -> list[dict[str, Any]]:
         raise TypeError(f"a conversation must be a list of messages, got {reprlib.repr(messages)}")
     if not messages:
         raise ValueError("the conversation has no message")
-    return [_message(_plain(message)) for message in messages]
-
-
-def _message(given: object) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise TypeError(f'a message must have a "role" and a "content", got {reprlib.repr(given)}')
-    # Clients send None for what is absent, and a template would print it.
-    message = {key: value for key, value in given.items() if value is not None}
-    if not isinstance(message.get("role"), str) or not message["role"]:
-        raise ValueError(f'a message needs text as its "role", got {reprlib.repr(given)}')
-    # Only the assistant can do without words, as when it calls a tool.
-    if "content" not in message and (message["role"] != "assistant" or len(message) == 1):
-        raise ValueError(f'a message needs a "content", got {reprlib.repr(given)}')
-    if not isinstance(message.get("content", ""), str | list | tuple | dict):
-        raise TypeError(
-            f'a message\'s "content" must be text or a list of parts, got {reprlib.repr(given)}'
-        )
-    if thoughts := [message[key] for key in _REASONING if key in message]:
-        message["reasoning_content"] = thoughts[0]
-        message.setdefault("thinking", thoughts[0])
-    return message
+    return [checked_message(_plain(message)) for message in messages]
 
 
 def _variables(kwargs: object) -> dict[str, Any]:
@@ -183,6 +177,9 @@ def _variables(kwargs: object) -> dict[str, Any]:
         )
     if "messages" in kwargs:
         raise ValueError('"messages" is the conversation, and cannot be given as a variable too')
+    if isinstance(tools := kwargs.get("tools"), list | tuple):
+        tools = [schema_of_tool(tool) if inspect.isroutine(tool) else tool for tool in tools]
+        kwargs = {**kwargs, "tools": tools}
     variables = _plain(kwargs)
     for name in "tools", "documents":
         listed = [] if variables.get(name) is None else variables[name]
@@ -221,6 +218,6 @@ def _mark_end(message: dict[str, Any], key: str) -> None:
             message, key = texts[-1], "text"
     if not isinstance(text := message.get(key), str):
         raise ValueError(f'the last message has no text as "{key}" to continue')
-    for name in _REASONING if key in _REASONING else [key]:
+    for name in REASONING if key in REASONING else [key]:
         if message.get(name) == text:
             message[name] = text + _END_MARK

@@ -85,7 +85,7 @@ def test_messages_as_clients_make_them(tmp_path):
     message = dataclasses.make_dataclass("Message", ["role", "content"])(role, "Hi")
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
     assert_same(folder_with(tmp_path, TEMPLATE), (message, call))
-    parts = [{"role": "user", "content": [{"text": "a"}, {"text": "b "}, {"type": "x"}]}]
+    parts = [{"role": "user", "content": [{"text": "a"}, {"text": "b "}]}]
     template = "{% for part in messages[0].content %}{{ part.text }};{% endfor %}"
     assert_same(tmp_path, parts, template, continue_final_message=True)
 
@@ -162,7 +162,7 @@ def test_a_template_that_fails(template, message):
         (HI, ["a"], TypeError, "must map names to values"),
         (HI, {"messages": HI}, ValueError, "cannot be given as a variable"),
         (HI, {"tools": TOOLS[0]}, TypeError, "tools must be a list of dicts"),
-        (HI, {"tools": [print]}, TypeError, "takes only text"),
+        (HI, {"tools": [int]}, TypeError, "takes only text"),
         (HI, {"continue_final_message": True, "add_generation_prompt": 1}, ValueError, "not both"),
         (HI, {"continue_final_message": True}, ValueError, "leaves out the message"),
         (HI, {"continue_final_message": "thinking"}, ValueError, 'no text as "thinking"'),
