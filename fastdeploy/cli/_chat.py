@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._conversation import Conversation
 
 _PROMPT = ">>> "
-_FOR_FILES = "n", "logprobs", "prompt_logprobs"
+_FOR_FILES = "n", "logprobs", "prompt_logprobs", "prompt_logprobs_from"
 
 
 def run(argv: Sequence[str]) -> None:

@@ -83,7 +83,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("give a PROMPT or --prompts-file")
     if arguments.input_format and not source:
         parser.error("--input-format needs --prompts-file")
-    for name in _options.given(arguments, ["logprobs", "prompt_logprobs"]):
+    for name in _options.given(arguments, ["logprobs", "prompt_logprobs", "prompt_logprobs_from"]):
         if not target:
             parser.error(f"--{name.replace('_', '-')} needs --output")
     if target and target != "-":

@@ -2,13 +2,21 @@
 
 from ._engine import Engine
 from ._llm import LLM
-from ._outputs import CompletionOutput, RequestError, RequestOutput, StreamOutput, TokenLogprobs
+from ._outputs import (
+    CompletionOutput,
+    EngineStats,
+    RequestError,
+    RequestOutput,
+    StreamOutput,
+    TokenLogprobs,
+)
 from .params import SamplingParams
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "Engine",
+    "EngineStats",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

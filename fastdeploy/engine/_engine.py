@@ -7,13 +7,16 @@ from collections import deque
 
 from ._intake import make_request
 from ._loop import Loop
-from ._outputs import StreamOutput
+from ._outputs import EngineStats, StreamOutput
 from .params import SamplingParams
 from .prompts import Prompt
 
 
 class Engine:
-    """A queue of requests and a cache, from `LLM.engine()`. Any thread may call any method."""
+    """A queue of requests and a cache, from `LLM.engine()`.
+
+    Any thread may call any method, and only `step` waits for a step that is running.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -36,6 +39,9 @@ class Engine:
 
     def has_unfinished_requests(self) -> bool:
         return self._loop.has_requests() or bool(self._news)
+
+    def stats(self) -> EngineStats:
+        return self._loop.stats()
 
     def step(self) -> list[StreamOutput]:
         """Runs the model once, and returns what that added to each completion.

@@ -6,12 +6,13 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_int
 from ..devices import Device, find_device, first_agreement
 from ..network import Model
-from ._call import Call, OnProgress, Params, Prompts
+from ._call import Call, OnError, OnProgress, Params, Prompts, as_list
 from ._engine import Engine
 from ._limits import Limits
 from ._loop import Loop
@@ -149,30 +150,37 @@ class LLM:
         self._use(model, self._reader.checkpoint, self._reader.uses_generation_config)
         self._framework = "paddle"
 
-    def generate(self, prompts: Prompts, sampling_params: Params = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, on_error: OnError = "raise"
+    ) -> list[RequestOutput]:
         """Continues each prompt, and returns the results in the prompts' order.
 
         Args:
             prompts: One or several, each raw text or a list of ids. No chat template is applied.
             sampling_params: One for all the prompts, or one for each.
+            on_error: With "return", a prompt that would raise either error below gets a result
+                whose `finish_reason` is "error", and the others go on.
 
         Raises:
             ValueError: Before any work, naming a prompt that is empty or too long for the model.
             RequestError: If a prompt's logits hold a NaN, or its options ban every token.
         """
-        finished = {n.index: n.result for n in self.stream(prompts, sampling_params) if n.result}
-        return [finished[index] for index in range(len(finished))]
+        return self._call(as_list(prompts), sampling_params, on_error).results()
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, on_progress: OnProgress = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        on_progress: OnProgress = None,
+        on_error: OnError = "raise",
     ) -> Iterator[StreamOutput]:
         """`generate`, giving each prompt's new text after each step. Drop the iterator to cancel.
 
         `on_progress(done, total)` is called after each step. It counts prompt tokens and
         `max_tokens`, and a request that stops early counts in full.
         """
-        self._weights.expect_changes()
-        return Call(self._shared_loop(), prompts, sampling_params).run(on_progress)
+        return self._call(as_list(prompts), sampling_params, on_error).run(on_progress)
 
     def chat(
         self,
@@ -181,17 +189,17 @@ class LLM:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
     ) -> list[RequestOutput]:
-        """Answers a conversation, or each of several. The other arguments are `chat_prompt`'s."""
+        """Answers a conversation, or each of several. See `chat_prompt` and `generate`."""
         is_several = isinstance(messages, list | tuple) and all(
             isinstance(each, list | tuple) for each in messages
         )
         conversations: Any = messages if is_several and messages else [messages]
-        prompts = [
-            self._reader.encode_chat(each, f"prompts[{i}]", chat_template, chat_template_kwargs)
-            for i, each in enumerate(conversations)
-        ]
-        return self.generate(prompts, sampling_params)
+        encode = partial(
+            self._reader.encode_chat, template=chat_template, kwargs=chat_template_kwargs
+        )
+        return self._call(conversations, sampling_params, on_error, encode).results()
 
     def chat_prompt(
         self,
@@ -228,6 +236,12 @@ class LLM:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_shared": None}  # a copy gets a queue and a cache of its own
+
+    def _call(
+        self, prompts: Sequence[Any], params: Params, on_error: OnError, encode: Any = None
+    ) -> Call:
+        self._weights.expect_changes()
+        return Call(self._shared_loop(), prompts, params, on_error, encode)
 
     def _use(self, model: Model, text: Checkpoint | None, use_generation_config: bool) -> None:
         if not (model.spec.pre_process and model.spec.post_process):

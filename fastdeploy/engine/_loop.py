@@ -18,10 +18,10 @@ from functools import partial
 from ..network import Model
 from ._cache import Cache
 from ._drafts import draft_from_model, draft_from_repeats
-from ._forks import after_fork, watch_generator
+from ._forks import after_fork
 from ._interrupts import uninterrupted
 from ._limits import Limits
-from ._outputs import OUT_OF_MEMORY, FinishReason
+from ._outputs import OUT_OF_MEMORY, EngineStats, FinishReason
 from ._request import Request, Sequence
 from ._runner import Outcome, Runner
 from ._scheduler import Chunk, Scheduler
@@ -47,11 +47,11 @@ class Loop:
         self._requests: dict[int, Request] = {}
         self._stepping, self._this_step = threading.RLock(), threading.RLock()
         self.is_lost = False
+        self._num_steps = 0
         self.model = weights.current()
         self.cache = Cache([self.model, *self._draft_models], limits)
         self._start_afresh()
         after_fork(self)
-        watch_generator(self.model.device)
 
     def note_fork(self) -> None:
         """The thread that was in a step does not exist in the child."""
@@ -69,6 +69,19 @@ class Loop:
     def has_requests(self) -> bool:
         return any(isinstance(order, Request) for order in self._orders.copy()) or bool(
             self._requests
+        )
+
+    def stats(self) -> EngineStats:
+        """It takes no lock, and so reads copies of what a step changes."""
+        unfinished = {order.id for order in self._orders.copy() if isinstance(order, Request)}
+        unfinished.update(self._requests.copy())
+        running = {sequence.request.id for sequence in self.scheduler.running.copy()}
+        return EngineStats(
+            running=len(running),
+            waiting=len(unfinished - running),
+            used_blocks=self.scheduler.blocks.num_held,
+            total_blocks=self.cache.num_blocks,
+            steps=self._num_steps,
         )
 
     def advance(self) -> None:
@@ -186,6 +199,7 @@ class Loop:
                 self._report(sequence)
         for sequence in self.scheduler.too_large:
             self._refuse(sequence)
+        self._num_steps += bool(chunks)
         self._was_cut_short = False
 
     def _refuse(self, sequence: Sequence) -> None:

@@ -33,7 +33,7 @@ class RequestOutput:
     prompt_token_ids: list[int]
     outputs: CompletionOutput  # the first of `completions`
     completions: list[CompletionOutput]
-    prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None for each token that is not scored
     # Two runs of a request are equal, however much of it the cache held.
     num_cached_tokens: int = field(compare=False)
 
@@ -48,6 +48,19 @@ class StreamOutput:
     result: RequestOutput | None  # the whole of it, once every completion has finished
     request_id: int = field(compare=False)
     completion: int  # which of the `n`
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`, if asked for
+    finish_reason: FinishReason | None = None  # in the completion's last item
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """An engine's load at one moment."""
+
+    running: int  # requests of which a completion has a place in the steps
+    waiting: int  # the other unfinished requests
+    used_blocks: int  # those that running requests hold; the rest are free or can be freed
+    total_blocks: int
+    steps: int  # how often the model has run
 
 
 class RequestError(RuntimeError):

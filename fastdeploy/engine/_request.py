@@ -48,7 +48,11 @@ class Request:
     num_read: int = 0  # of the prompt
     num_written: int = 0  # in all completions, with the room that a finished one left
     error: str | None = None  # of any completion
-    prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=lambda: [None])
+    prompt_logprobs: list[TokenLogprobs | None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        first_scored = max(self.params.prompt_logprobs_from or 0, 1)
+        self.prompt_logprobs = [None] * min(first_scored, len(self.prompt_ids))
 
     @LazyProperty
     def stop_ids(self) -> frozenset[int]:
@@ -186,10 +190,20 @@ class Sequence:
         """Sends what has been added since the last call."""
         request = self.request
         text = self._transcript.take_new(is_last=self.finish_reason is not None)
-        tokens, self._num_streamed = self.tokens[self._num_streamed :].tolist(), len(self.tokens)
-        result = request.result() if request.is_finished else None
+        tokens = self.tokens[self._num_streamed :].tolist()
+        scores = self.logprobs[self._num_streamed - self.prompt_len :]
+        self._num_streamed = len(self.tokens)
         request.news.append(
-            StreamOutput(request.index, text, tokens, result, request.id, self.number)
+            StreamOutput(
+                index=request.index,
+                text=text,
+                token_ids=tokens,
+                result=request.result() if request.is_finished else None,
+                request_id=request.id,
+                completion=self.number,
+                logprobs=None if self.params.logprobs is None else scores,
+                finish_reason=self.finish_reason,
+            )
         )
 
     def result(self) -> CompletionOutput:

@@ -156,6 +156,9 @@ class SamplingParams:
     prompt_logprobs: int | None = _int(
         None, 0, 1024, "the same for the prompt, but its first token"
     )
+    prompt_logprobs_from: int | None = _int(
+        None, 0, None, "score the prompt only from this token on, so the cache can serve the rest"
+    )
     n: int = _int(1, 1, 4096, "the number of completions; the first is the one that 1 gives")
     json_schema: Mapping[str, Any] | str | None = _option(
         None, "schema", "write JSON that fits this schema", _read_schema
@@ -166,11 +169,16 @@ class SamplingParams:
     no_repeat_ngram_size: int = _int(0, 0, _MOST, "if positive, no run of this many occurs twice")
     skip_special_tokens: bool = _flag(True, "leave special tokens out of the text")
     include_stop_str_in_output: bool = _flag(False, "keep the stop string or token in the text")
+    cache_salt: str | None = _option(
+        None, "text", "share cached prefixes only with requests that give the same", _read_text
+    )
 
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             if not is_unset(value := getattr(self, name)):
                 object.__setattr__(self, name, option.read(name, value))
+        if self.prompt_logprobs is None and self.prompt_logprobs_from is not None:
+            object.__setattr__(self, "prompt_logprobs", 0)
         if self.max_tokens is not None and not is_unset(self.max_tokens):
             check_int("max_tokens", self.max_tokens, int(self.prompt_logprobs is None))
             check_int("min_tokens", self.min_tokens, 0, self.max_tokens)

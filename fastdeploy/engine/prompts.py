@@ -171,7 +171,8 @@ class PromptReader:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
-        return self.tokenizer.encode(text, add_special_tokens=adds_special).ids
+        # `encode` would hold the interpreter's lock, and so stall another thread's steps.
+        return self.tokenizer.encode_batch([text], add_special_tokens=adds_special)[0].ids
 
     def _need_tokenizer(self, why: str) -> None:
         if self.tokenizer is None:

@@ -80,6 +80,25 @@ def test_a_cached_prefix_hides_no_prompt_logprobs(llm):
     assert len(results[0].prompt_logprobs) == len(IDS) and results == cold(llm, [IDS], params)
 
 
+def test_endings_are_scored_after_one_reading_of_their_context(llm):
+    llm.max_num_batched_tokens, start = 32, len(IDS) + 1
+    prompts = [[*IDS, 1, first, 2, 3] for first in range(8)]
+    params, results = replace(EXACT, max_tokens=0, prompt_logprobs=1), []
+    endings = replace(params, prompt_logprobs_from=start)
+    assert tokens_read(llm, lambda: results.extend(llm.generate(prompts, endings))) == len(IDS) + 32
+    for result, whole in zip(results, cold(llm, prompts, params), strict=True):
+        assert result.prompt_logprobs == [None] * start + whole.prompt_logprobs[start:]
+    past_the_end = replace(LONG, prompt_logprobs_from=9)
+    assert llm.generate([1, 2], past_the_end)[0].prompt_logprobs == [None, None]
+
+
+def test_prefixes_are_shared_only_under_one_salt(llm):
+    salts = [None, "a", "b", "", "a", None]
+    results = llm.generate([IDS] * len(salts), [replace(EXACT, cache_salt=salt) for salt in salts])
+    assert [result.num_cached_tokens // BLOCK_SIZE for result in results] == [0, 0, 0, 0, 4, 4]
+    assert all(result == results[0] for result in results)
+
+
 def test_turning_it_off_still_reads_a_prompt_once_for_all_its_completions(llm):
     llm.enable_prefix_caching, prompt = False, [*IDS, 1]
     llm.generate(prompt)

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 from fastdeploy import LLM, SamplingParams
+from fastdeploy.engine import EngineStats
 from fastdeploy.engine._staging import Staging
 from tests.engine.test_generate import LONG, MIXED, PROMPTS
 
@@ -203,3 +204,59 @@ def check(item, solo, texts, tokens, seen):
             assert got.logprobs == whole.logprobs[: len(got.token_ids)]
         else:
             assert got == whole and item.result.prompt_logprobs == solo.prompt_logprobs
+
+
+def test_stats(llm):
+    llm.max_num_seqs, llm.num_cache_tokens = 2, 160
+    engine = llm.engine()
+    for _ in range(3):
+        engine.add_request("a" * 5, replace(LONG, n=2, max_tokens=2))
+    assert engine.stats() == EngineStats(0, 3, 0, 10, 0)
+    engine.step()
+    assert engine.stats() == EngineStats(2, 1, 2, 10, 1)
+    finish(engine)
+    engine.step()
+    assert engine.stats() == EngineStats(0, 0, 0, 10, 6)
+
+
+def test_news_has_the_scores_and_the_end_of_each_completion(llm):
+    llm.num_draft_tokens = 3
+    params = replace(LONG, n=3, logprobs=1, allowed_token_ids=[5, 6], stop="%%%%")
+    news = list(llm.stream([5, 6] * 4, params))
+    assert any(len(item.token_ids) > 1 for item in news)
+    assert all(len(item.logprobs) == len(item.token_ids) for item in news)
+    for number, whole in enumerate(news[-1].result.completions):
+        *others, last = own = [item for item in news if item.completion == number]
+        assert [score for item in own for score in item.logprobs] == whole.logprobs
+        assert last.finish_reason == whole.finish_reason
+        assert not any(item.finish_reason for item in others)
+    assert next(llm.stream("a")).logprobs is None
+
+
+def test_errors_can_be_results(llm):
+    hopeless = replace(LONG, allowed_token_ids=[3], logit_bias={3: -math.inf})
+    prompts, params = ["a", "b", "", None, "c"], [LONG, hopeless, replace(LONG, n=2), LONG, LONG]
+    first, *failed, last = llm.generate(prompts, params, on_error="return")
+    assert [first, last] == llm.generate(["a", "c"], LONG)
+    causes = "no token can be drawn", "prompts[2] is empty", "prompts[3] must be text"
+    for result, cause, count in zip(failed, causes, [1, 2, 1], strict=True):
+        assert [each.finish_reason for each in result.completions] == ["error"] * count
+        assert cause in result.outputs.error
+    options = {"chat_template": "{{ messages[0].content }}", "on_error": "return"}
+    good, bad = llm.chat([[{"role": "user", "content": "a"}], [3]], LONG, **options)
+    assert good.outputs == first.outputs and "prompts[1]" in bad.outputs.error
+    with pytest.raises(ValueError, match="on_error must be 'raise' or 'return', got 'skip'"):
+        llm.stream("a", on_error="skip")
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_short_prompt_passes_long_ones_and_cannot_starve_them(llm, copies):
+    llm.max_num_batched_tokens = 16
+    engine, once = llm.engine(), replace(LONG, max_tokens=1)
+    long = {engine.add_request([7] * 200 + [last], once) for last in range(copies)}
+    for number in range(200 // 8 + 3):
+        short = engine.add_request([number] * 5, once)
+        done = {item.request_id for item in engine.step()}
+        assert short in done
+        long -= done
+    assert not long

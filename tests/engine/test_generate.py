@@ -199,7 +199,8 @@ def test_progress(llm):
     llm.max_num_batched_tokens, calls = 16, []
     list(llm.stream(PROMPTS[2:], MIXED[2:], on_progress=lambda *call: calls.append(call)))
     done, totals = zip(*calls, strict=True)
-    assert done[0] == 16 and list(done) == sorted(set(done)) and set(totals) == {done[-1]}
+    assert done[0] == 16 + 2  # the two shortest prompts are read at once, and draw a token each
+    assert list(done) == sorted(set(done)) and set(totals) == {done[-1]}
 
 
 def test_forms_of_prompts(llm):

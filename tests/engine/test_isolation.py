@@ -220,6 +220,17 @@ def in_a_step(work):
             thread.join()
 
 
+def test_only_a_step_waits_for_a_step(llm):
+    engine = llm.engine()
+    first = engine.add_request("a", LONG)
+    with in_a_step(engine.step):
+        second = engine.add_request("b", replace(LONG, regex="b+"))
+        engine.abort(first)
+        stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.steps) == (1, 1, 0)
+    assert finish(engine).keys() == {first, second}
+
+
 def test_a_fork_while_another_thread_generates(llm):
     expected, stream = llm.generate("a", LONG), llm.stream("c", LONG)
     with in_a_step(lambda: llm.generate("b", LONG)):
