@@ -17,7 +17,7 @@ def check_int(name: str, value: object, low: int, high: float | None = None) -> 
 def check_real(name: str, value: object, low: float, high: float) -> None:
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not low <= float(value) <= high:
+    if not low <= (value if isinstance(value, int) else float(value)) <= high:  # it may not fit one
         raise ValueError(f"{name} must be from {low} to {high}, got {value}")
 
 

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateSyntaxError
 
+from .. import _input_limits as limits
 from ._jinja import RefusalError, compile_template
 from ._messages import REASONING, adapt, checked_message
+from ._sandbox import render
 from ._tools import schema_of_tool
 
 # Put after a message that is to be continued, to find its end in the text. The last space shows
@@ -76,6 +78,7 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues}
         variables = {**self._special_tokens, **defaults, **given}
         source = self._choose(template, has_tools=variables["tools"] is not None)
+        limits.TEMPLATE.check("the chat template", len(source))
         adapt(conversation, lambda messages: _trial(source, variables | {"messages": messages}))
         variables["messages"] = conversation = _mapped(conversation, mark)
         _refuse_to_drop(source, variables)
@@ -117,13 +120,15 @@ class ChatTemplate:
 
 def _run(source: str, variables: Mapping[str, Any]) -> str:
     try:
-        return compile_template(source).render(variables)
+        return render(compile_template(source), variables)
     except TemplateSyntaxError as error:
         raise ValueError(
             f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
         ) from None
     except RefusalError as error:
         raise ValueError(f"the chat template refused the conversation: {error}") from None
+    except limits.LimitError as error:
+        raise limits.LimitError(f"the chat template was stopped: {error}") from None
     except Exception as error:  # a template is a program, and may raise anything
         raise ValueError(f"the chat template failed: {type(error).__name__}: {error}") from None
 
@@ -131,6 +136,8 @@ def _run(source: str, variables: Mapping[str, Any]) -> str:
 def _trial(source: str, variables: Mapping[str, Any]) -> str | None:
     try:
         return _run(source, variables)
+    except limits.LimitError:
+        raise
     except ValueError:
         return None
 
@@ -165,6 +172,8 @@ def _conversation(messages: object) -> list[dict[str, Any]]:
         raise TypeError(f"a conversation must be a list of messages, got {reprlib.repr(messages)}")
     if not messages:
         raise ValueError("the conversation has no message")
+    limits.MESSAGES.check("the conversation", len(messages))
+    limits.CONVERSATION.check_data("the conversation", messages)
     return [checked_message(_plain(message)) for message in messages]
 
 
@@ -180,6 +189,7 @@ def _variables(kwargs: object) -> dict[str, Any]:
     if isinstance(tools := kwargs.get("tools"), list | tuple):
         tools = [schema_of_tool(tool) if inspect.isroutine(tool) else tool for tool in tools]
         kwargs = {**kwargs, "tools": tools}
+    limits.CONVERSATION.check_data("what the chat template is given", kwargs)
     variables = _plain(kwargs)
     for name in "tools", "documents":
         listed = [] if variables.get(name) is None else variables[name]

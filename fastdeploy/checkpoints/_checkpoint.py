@@ -13,8 +13,10 @@ from typing import Any
 
 import safetensors  # noqa: F401
 
+from .. import _input_limits as limits
 from .._lazy import LazyProperty
 from .._tensor_files import TensorFiles
+from .._text_files import read_text
 from ._chat_template import ChatTemplate
 from ._configs import text_model_of
 from ._control_tokens import ControlTokens
@@ -90,7 +92,7 @@ class Checkpoint:
         paths = {path.stem: path for path in self._named_templates()}
         if self._has(_TEMPLATE):
             paths.setdefault("default", self._path(_TEMPLATE))
-        sources = {name: _read_text(path) for name, path in paths.items()}
+        sources = {name: read_text(path, limits.TEMPLATE) for name, path in paths.items()}
         with self._naming_faults():
             known = sources or files.chat_templates()
             return ChatTemplate(known, files.special_tokens(), self._fetch_template)
@@ -113,20 +115,13 @@ class Checkpoint:
         return {name: value for name, value in self.config.items() if defaults.get(name) != value}
 
     def eos_token_ids(self) -> tuple[int, ...]:
-        file = _GENERATION
-        given = self._optional_json(file).get("eos_token_id")
-        if given is None:
-            file, given = CONFIG, self.config.get("eos_token_id")
-        ids = () if given is None else tuple(given) if isinstance(given, list) else (given,)
-        if not all(type(token) is int for token in ids):
-            raise ValueError(
-                f"eos_token_id in {self.folder / file} must be an id or a list of ids, "
-                f"got {reprlib.repr(given)}"
-            )
-        # Some configs say "none" by -1, or keep a default that their vocabulary is too small for.
-        # Such an id is never drawn.
-        size = self.config.get("vocab_size")
-        return tuple(i for i in ids if i >= 0 and (not isinstance(size, int) or i < size))
+        """The generation config's, or else the model's, or else the tokenizer's."""
+        has_own = self._optional_json(_GENERATION).get("eos_token_id") is not None
+        first, second, *last = self._end_ids()
+        return (first if has_own else second) or next(iter(last), ())
+
+    def all_end_ids(self) -> set[int]:
+        return {token for ids in self._end_ids() for token in ids}
 
     def tensors(self) -> TensorFiles:
         chosen = self.config.get("transformers_weights")
@@ -154,6 +149,22 @@ class Checkpoint:
             self._fetch(file)
         return TensorFiles([self._path(file) for file in files])
 
+    def _end_ids(self) -> Iterator[tuple[int, ...]]:
+        # Some configs say "none" by -1, or keep a default that their vocabulary is too small for.
+        # Such an id is never drawn.
+        size = self.config.get("vocab_size")
+        for file, config in (_GENERATION, self._optional_json(_GENERATION)), (CONFIG, self.config):
+            given = config.get("eos_token_id")
+            ids = () if given is None else tuple(given) if isinstance(given, list) else (given,)
+            if not all(type(token) is int for token in ids):
+                raise ValueError(
+                    f"eos_token_id in {self.folder / file} must be an id or a list of ids, "
+                    f"got {reprlib.repr(given)}"
+                )
+            yield tuple(i for i in ids if i >= 0 and (not isinstance(size, int) or i < size))
+        if self.tokenizer and (name := self._tokenizer_files.special_tokens().get("eos_token")):
+            yield (self.tokenizer.token_to_id(name),)
+
     @LazyProperty
     def _tokenizer_files(self) -> TokenizerFiles:
         settings = self._optional_json("tokenizer_config.json")
@@ -180,7 +191,9 @@ class Checkpoint:
     def _fetch_template(self, name: str) -> str | None:
         file = f"{_NAMED_TEMPLATES}/{name}.jinja"
         is_name = re.fullmatch(r"[\w.-]{1,100}", name)
-        return _read_text(self._path(file)) if is_name and self._fetch(file) else None
+        return (
+            read_text(self._path(file), limits.TEMPLATE) if is_name and self._fetch(file) else None
+        )
 
     def _fetch(self, file: str) -> bool:
         if self._snapshot:
@@ -216,13 +229,6 @@ class Checkpoint:
 
 def _is_name(file: object) -> bool:
     return isinstance(file, str) and file not in ("", "..") and Path(file).name == file
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8: {error}") from None
 
 
 def _untag_float(entry: dict[str, Any]) -> Any:

@@ -11,8 +11,9 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+from ._sandbox import Sandbox
 
 
 class RefusalError(TemplateError):
@@ -22,14 +23,14 @@ class RefusalError(TemplateError):
 @functools.lru_cache(maxsize=32)
 def compile_template(source: str) -> Template:
     """A template is a stranger's code, so it runs in the sandbox."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_refuse, strftime_now=_format_now, namespace=_PublicNamespace
     )
-    return environment.from_string(source)
+    return environment.bounded_template(source)
 
 
 class _GenerationTag(Extension):

@@ -50,6 +50,8 @@ def make_request(
         max_tokens=max_tokens,
         reader=reader,
         grammar=reader.grammars.of(params, name),
+        stop_ids=reader.stop_ids(params, prompt),
+        bad_words=reader.bad_words(params, name),
         bad_sequences=reader.bad_sequences(params, name),
         banned_first=banned_first,
         news=news,

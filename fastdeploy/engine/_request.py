@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Hashable
@@ -12,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._lazy import LazyProperty
+from ._bad_words import BadWords
 from ._blocks import Lease
 from ._grammar import Grammar
 from ._outputs import CompletionOutput, FinishReason, RequestOutput, StreamOutput, TokenLogprobs
 from ._transcript import Transcript
+from ._vocabulary import Mask, mask_of
 from .params import PENALTIES, PER_ROW, SamplingParams
 from .prompts import PromptReader
 
@@ -37,6 +40,8 @@ class Request:
     max_tokens: int  # cut to what there is room for
     reader: PromptReader
     grammar: Grammar | None
+    stop_ids: frozenset[int]
+    bad_words: BadWords | None
     bad_sequences: NDArray[np.int64] | None
     banned_first: list[int]  # as the first new token
     news: deque[StreamOutput]  # where its results go
@@ -55,13 +60,6 @@ class Request:
         self.prompt_logprobs = [None] * min(first_scored, len(self.prompt_ids))
 
     @LazyProperty
-    def stop_ids(self) -> frozenset[int]:
-        end_ids = () if self.params.ignore_eos else self.reader.eos_token_ids
-        # Nothing can follow the end token of a grammar.
-        forced = self.grammar.end_ids if self.grammar else ()
-        return frozenset([*self.params.stop_token_ids, *end_ids, *forced])
-
-    @LazyProperty
     def per_row(self) -> dict[type, tuple[Any, ...]]:
         """The values of the options that go straight to `sample`."""
         return {kind: tuple(getattr(self.params, n) for n in PER_ROW[kind]) for kind in PER_ROW}
@@ -78,17 +76,26 @@ class Request:
 
     @LazyProperty
     def needs_mask(self) -> bool:
-        return bool(self.grammar or self.params.allowed_token_ids)
+        return bool(self.grammar or self.bad_words or self.params.allowed_token_ids)
 
     @LazyProperty
     def wants_scores(self) -> bool:
         return (self.params.logprobs, self.params.prompt_logprobs) != (None, None)
 
     @LazyProperty
-    def allowed_mask(self) -> NDArray[np.int32]:
-        allowed = np.zeros(-(-self.reader.vocab_size // 32) * 32, bool)
-        allowed[list(self.params.allowed_token_ids or ())] = True
-        return np.packbits(allowed, bitorder="little").view(np.int32)
+    def allowed_mask(self) -> Mask:
+        size, allowed = self.reader.vocab_size, self.params.allowed_token_ids
+        banned = (token for token, bias in self.params.logit_bias.items() if bias == -math.inf)
+        return (
+            mask_of(allowed, size) & ~mask_of(banned, size) if allowed else ~mask_of(banned, size)
+        )
+
+    @LazyProperty
+    def stop_masks(self) -> tuple[Mask, Mask]:
+        """The ids that end its constrained text, and those of them that are kept out of it."""
+        assert self.grammar
+        ends = mask_of(self.stop_ids, self.reader.vocab_size)
+        return ends, self.grammar.banned_in_mid_text(self.stop_ids)
 
     @property
     def unscored(self) -> range:
@@ -160,13 +167,16 @@ class Sequence:
         return self.num_unread == 1 and self.num_new > 0
 
     def add(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        grammar = self.grammar
+        is_whole = grammar is None or grammar.is_whole
         if token < 0:
-            return self.finish("error", _NO_TOKEN)
-        is_stop_id = token in self.request.stop_ids
-        is_complete = self.grammar is not None and self.grammar.add(token)
-        if self.grammar and self.grammar.error:
-            return self.finish("error", f"its constraint failed: {self.grammar.error}")
-        may_stop = self.num_new >= self.params.min_tokens
+            if grammar and grammar.is_cornered and is_whole:
+                return self.finish("stop")
+            return self.finish("error", (grammar and grammar.error) or _NO_TOKEN)
+        is_stop_id = is_whole and token in self.request.stop_ids
+        is_complete = grammar is not None and not is_stop_id and grammar.add(token)
+        if grammar and grammar.error:
+            return self.finish("error", grammar.error)
         self.tokens.append(token)
         self.request.num_written += 1
         if logprobs is not None:
@@ -175,10 +185,16 @@ class Sequence:
         is_full = self.num_new == self.request.max_tokens
         shown = None if is_stop_id and not self.params.include_stop_str_in_output else token
         stops = is_stop_id or is_complete
-        if self._transcript.add(shown, stops or is_full, may_stop) or stops:
+        if self._transcript.add(shown, stops or is_full, self._may_end) or stops:
             self.finish("stop")
         elif is_full:
             self.finish("length")
+
+    def _may_end(self, text: str) -> bool:
+        """Whether a stop string counts, if it would leave this text."""
+        return self.num_new > self.params.min_tokens and (
+            not self.grammar or self.grammar.fits(text)
+        )
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         self.finish_reason, self.error = reason, error

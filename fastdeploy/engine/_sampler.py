@@ -18,6 +18,7 @@ from ._batch import table
 from ._outputs import TokenLogprobs
 from ._request import Sequence
 from ._staging import Fields
+from ._vocabulary import mask_of
 from .params import PER_ROW
 
 # The columns of the fields "reals" and "integers". The lengths go only with "token_ids".
@@ -104,7 +105,8 @@ def score_tokens(
 
 def _bans(draw: Draw) -> list[int]:
     request, params = draw.sequence.request, draw.sequence.params
-    banned = sorted(request.stop_ids) if draw.num_new < params.min_tokens else []
+    is_early = draw.num_new < params.min_tokens and not request.grammar  # which bans its own
+    banned = sorted(request.stop_ids) if is_early else []
     banned += [*params.suppress_tokens, *(() if draw.num_new else request.banned_first)]
     if request.bad_sequences is not None or params.no_repeat_ngram_size:
         history = np.array(draw.history())
@@ -120,9 +122,15 @@ def _bans(draw: Draw) -> list[int]:
 
 def _mask(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> NDArray[np.int32]:
     words = np.full((height, math.ceil(vocab_size / 32)), -1, np.int32)
-    for row, (sequence, drafts) in zip(words, draws, strict=False):
-        if sequence.params.allowed_token_ids:
-            row &= sequence.request.allowed_mask
-        if sequence.grammar:
-            row &= sequence.grammar.mask_after(drafts)[: len(row)]
+    for row, draw in zip(words, draws, strict=False):
+        request, grammar = draw.sequence.request, draw.sequence.grammar
+        if request.needs_mask:
+            row &= request.allowed_mask
+        if request.bad_words:
+            row &= ~request.bad_words.banned_after(draw.history())
+        if grammar:
+            if request.needs_bias:  # it looks for another way where its own is banned
+                row &= ~mask_of(_bans(draw), vocab_size)
+            is_early = draw.num_new < request.params.min_tokens
+            row[:] = grammar.mask_after(draw.drafts, row, *request.stop_masks, is_early)
     return words

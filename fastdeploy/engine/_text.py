@@ -39,7 +39,8 @@ class Detokenizer:
         text = self._decode(self._ids)
         if not is_last and self._ends_in_a_part(text):
             is_recent = len(self._ids) - self._num_read < _LONGEST_CHARACTER
-            return "" if is_recent else self._read(text[:-1])
+            settled = text.rstrip(_PART_OF_A_CHARACTER) if is_recent else text[:-1]
+            return "" if self._read_text.startswith(settled) else self._read(settled)
         new = self._read(text)
         # Special tokens decode to nothing, and could not stand as the next token's neighbours.
         if new:

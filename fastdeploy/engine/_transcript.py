@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ._text import Detokenizer
@@ -30,22 +30,18 @@ class Transcript:
         self._hidden: list[range] = []
         self._num_streamed = 0
 
-    def add(self, token: int | None, is_last: bool, may_stop: bool) -> bool:
-        """Returns whether the token completed a stop string."""
+    def add(self, token: int | None, is_last: bool, may_end: Callable[[str], bool]) -> bool:
+        """Returns whether the token completed a stop string, at which the text `may_end`."""
         before = len(self._text)
         self._text += self._detokenizer.add(token, is_last)
         if token is not None and (special := self._special_stops.get(token)):
             self._hidden.append(range(len(self._text), len(self._text) + len(special)))
             self._text += special
-        matches = [
-            (start, start + len(stop))
-            for stop in self._stops
-            if may_stop and (start := self._text.find(stop, max(before - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            start, end = min(matches)
-            self._text = self._text[: end if self._keeps_stop else start]
-        return bool(matches)
+        for start, end in sorted(self._stops_past(before)):
+            if may_end(text := self._text[: end if self._keeps_stop else start]):
+                self._text = text
+                return True
+        return False
 
     def whole(self) -> str:
         return self._shown(0, len(self._text))
@@ -57,6 +53,12 @@ class Transcript:
             end = next(filter(self._could_begin_a_stop, range(start, end)), end)
         self._num_streamed = end
         return self._shown(start, end)
+
+    def _stops_past(self, place: int) -> Iterator[tuple[int, int]]:
+        for stop in self._stops:
+            start = max(place - len(stop), -1)
+            while (start := self._text.find(stop, start + 1)) >= 0:
+                yield start, start + len(stop)
 
     def _could_begin_a_stop(self, start: int) -> bool:
         return any(stop.startswith(self._text[start:]) for stop in self._stops)

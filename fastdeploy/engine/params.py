@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from .. import _input_limits as limits
 from .._checks import check_int, check_real
 
 _MOST = 2**63 - 1
@@ -73,13 +76,21 @@ def _flag(default: bool, help: str) -> Any:
     return _option(default, bool, help, lambda name, value: value)
 
 
-def _texts(default: tuple[()] | None, help: str) -> Any:
+def _texts(default: tuple[()] | None, most: limits.Limit, help: str) -> Any:
     def read(name: str, given: Any) -> tuple[str, ...] | None:
         if given and not hasattr(given, "__iter__"):
             raise TypeError(f"{name} must be a string or a list of them, got {given!r}")
-        strings = (given,) if isinstance(given, str) else tuple(given or ())
+        listed = (given,) if isinstance(given, str) else given or ()
+        most.check(name, len(strings := tuple(itertools.islice(listed, most.most + 1))))
         if not all(isinstance(string, str) and string for string in strings):
-            raise ValueError(f"{name} must hold strings that are not empty, got {strings!r}")
+            raise ValueError(
+                f"{name} must hold strings that are not empty, got {reprlib.repr(strings)}"
+            )
+        if most is limits.CHOICES:
+            limits.CONSTRAINT.check(name, sum(map(len, strings)))
+        else:
+            limits.PHRASE.check(name, max(map(len, strings), default=0))
+        _read_text(name, "".join(strings))
         if not strings and default is None and given is not None:
             raise ValueError(f"{name} must hold a string, or be None")
         return strings or default
@@ -95,6 +106,7 @@ def _ids(default: tuple[()] | None, help: str) -> Any:
             raise TypeError(f"{name} must be a list of ids, got {ids!r}")
         if default is None and not len(ids):
             raise ValueError(f"{name} must hold an id, or be None")
+        limits.IDS.check(name, len(ids))
         for token in ids:
             check_int(f"an id in {name}", token, 0)
         return tuple(map(int, ids))
@@ -103,21 +115,29 @@ def _ids(default: tuple[()] | None, help: str) -> Any:
 
 
 def _read_biases(name: str, given: Any) -> dict[int, float]:
-    for token, bias in (biases := dict(given or {})).items():
+    limits.IDS.check(name, len(biases := dict(given or {})))
+    for token, bias in biases.items():
         check_int(f"a key of {name}", token, 0)
         check_real(f"{name}[{token}]", bias, -math.inf, _HUGE)
+        if bias < -_FLOAT32_MAX:
+            biases[token] = -math.inf
     return biases
 
 
 def _read_schema(name: str, schema: Any) -> Any:
     if not isinstance(schema, Mapping | str | None):
-        raise TypeError(f"{name} must be a dict or JSON text, got {schema!r}")
+        raise TypeError(f"{name} must be a dict or JSON text, got {reprlib.repr(schema)}")
+    limits.CONSTRAINT.check_data(name, schema)
     return copy.deepcopy(schema)
 
 
 def _read_text(name: str, text: Any) -> Any:
     if not isinstance(text, str | None):
-        raise TypeError(f"{name} must be a string, got {text!r}")
+        raise TypeError(f"{name} must be a string, got {reprlib.repr(text)}")
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not valid Unicode") from None
     return text
 
 
@@ -147,9 +167,11 @@ class SamplingParams:
         16, 0, None, "the most new tokens, or None; unset, a chat or a constraint runs to its end"
     )
     min_tokens: int = _int(
-        0, 0, None, "within this many tokens, no end token or stop string counts"
+        0, 0, None, "within this many tokens, only a constraint that can take no more ends the text"
     )
-    stop: str | Sequence[str] = _texts((), "the text ends before the first of these to appear")
+    stop: str | Sequence[str] = _texts(
+        (), limits.STOPS, "the text ends before the first of these to appear"
+    )
     stop_token_ids: Sequence[int] = _ids((), "ids that end the text, besides the model's own")
     ignore_eos: bool = _flag(False, "go on past the model's end tokens")
     logprobs: int | None = _int(None, 0, 1024, "score each new token, and this many likeliest ids")
@@ -164,8 +186,10 @@ class SamplingParams:
         None, "schema", "write JSON that fits this schema", _read_schema
     )
     regex: str | None = _option(None, "text", "write text that matches this", _read_text)
-    choices: Sequence[str] | None = _texts(None, "write one of these")
-    bad_words: str | Sequence[str] = _texts((), "never write these, after a space or not")
+    choices: Sequence[str] | None = _texts(None, limits.CHOICES, "write one of these")
+    bad_words: str | Sequence[str] = _texts(
+        (), limits.BAD_WORDS, "never write these, in any tokens"
+    )
     no_repeat_ngram_size: int = _int(0, 0, _MOST, "if positive, no run of this many occurs twice")
     skip_special_tokens: bool = _flag(True, "leave special tokens out of the text")
     include_stop_str_in_output: bool = _flag(False, "keep the stop string or token in the text")

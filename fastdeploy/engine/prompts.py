@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._checks import check_int
+from .._lazy import LazyProperty
+from ._bad_words import BadWords
 from ._defaults import Defaults
 from ._grammar import Grammars
+from ._vocabulary import Vocabulary
 from .params import OPTIONS, SamplingParams, is_unset
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ _MOST_CHARS_A_TOKEN, _CHARS_ALWAYS_READ, _MOST_CHARS = 32, 2**17, 2**22
 
 # As in OpenAI's completions. A text that has no end of its own would fill the context.
 _TOKENS_AFTER_RAW_TEXT = 16
+_LISTS_KEPT = 16
 
 
 class ChatIds(list[int]):
@@ -61,6 +66,8 @@ class PromptReader:
         self.tokenizer: Any = checkpoint and checkpoint.tokenizer
         ends = checkpoint.eos_token_ids() if checkpoint else ()
         self.eos_token_ids = tuple(token for token in ends if token < self.vocab_size)
+        ends = checkpoint.all_end_ids() if checkpoint else ()
+        self._all_end_ids = [token for token in ends if token < self.vocab_size]
         self._chat_template = checkpoint.chat_template() if checkpoint else None
         self.uses_generation_config = use_generation_config
         self.defaults = Defaults({}, self.vocab_size, "")
@@ -68,7 +75,8 @@ class PromptReader:
             self.defaults = Defaults(
                 checkpoint.generation_config(), self.vocab_size, checkpoint.name
             )
-        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
+        self._vocabulary = Vocabulary(self.tokenizer, self.vocab_size)
+        self.grammars = Grammars(self._vocabulary)
         chars = _MOST_CHARS_A_TOKEN * self.max_model_len
         self.max_prompt_chars = min(max(chars, _CHARS_ALWAYS_READ), _MOST_CHARS)
 
@@ -123,26 +131,47 @@ class PromptReader:
             check_int(f"{name}: an id in {option}", highest, 0, self.vocab_size - 1)
         if params.stop:
             self._need_tokenizer(f"{name} has stop strings")
-        self.bad_sequences(params, name)
+        self.bad_words(params, name)
         self.grammars.of(params, name)
         return params
 
+    def stop_ids(self, params: SamplingParams, prompt: object) -> frozenset[int]:
+        """Raw text ends where it would in transformers. The rest end at any end token."""
+        ends: Iterable[int] = self._all_end_ids
+        if params.is_constrained:  # where it may end or go on, the model needs a way to choose
+            ends = ends or params.stop_token_ids or self._vocabulary.special
+        elif params.ignore_eos:
+            ends = ()
+        elif not isinstance(prompt, ChatIds):
+            ends = self.eos_token_ids
+        return frozenset([*params.stop_token_ids, *ends])
+
+    def bad_words(self, params: SamplingParams, name: str) -> BadWords | None:
+        if not params.bad_words or params.choices:  # its grammar leaves out those that hold one
+            return None
+        self._need_tokenizer(f"{name} has bad words")
+        return self._bad_words(params.bad_words)
+
     def bad_sequences(self, params: SamplingParams, name: str) -> NDArray[np.int64] | None:
-        """Rows that -1 pads. A word has other tokens after a space than at a line's start."""
-        forms = [form for word in params.bad_words for form in (word, f" {word.lstrip()}")]
-        encoded = (self._tokenize(form, f"a bad word of {name}", False) for form in forms)
-        rows = self.defaults.bad_sequences if is_unset(params.bad_words) else encoded
+        """Runs of ids that are never completed, as rows that -1 pads."""
+        rows = self.defaults.bad_sequences if is_unset(params.bad_words) else []
+        if words := self.bad_words(params, name):
+            rows = words.sequences
         columns = list(itertools.zip_longest(*filter(None, rows), fillvalue=-1))
         return np.array(columns, np.int64).T if columns else None
 
     def special_stops(self, params: SamplingParams) -> dict[int, str]:
         """The special tokens that a stop string holds."""
-        added = self.tokenizer.get_added_tokens_decoder() if params.stop else {}
-        return {
-            number: token.content
-            for number, token in added.items()
-            if token.special and any(token.content in stop for stop in params.stop)
-        }
+        special, stops = self._vocabulary.special if params.stop else {}, "\0".join(params.stop)
+        return {number: content for number, content in special.items() if content in stops}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_bad_words"}
+
+    @LazyProperty
+    def _bad_words(self) -> Callable[[Any], BadWords]:
+        """Many prompts share one list, and it is prepared once."""
+        return functools.lru_cache(_LISTS_KEPT)(functools.partial(BadWords, self._vocabulary))
 
     def _checked(
         self, ids: Sequence[int], given: object, name: str, only_scores: bool

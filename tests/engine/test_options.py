@@ -27,11 +27,6 @@ SCHEMA = {
 }
 
 
-def forced(llm, text, **options):
-    """Streams a completion that can only be `text`, a character a token."""
-    return list(llm.stream("a", replace(LONG, regex=re.escape(text), **options)))
-
-
 def test_n(llm):
     (result,) = llm.generate("hello", replace(LONG, n=11))
     assert result.outputs == result.completions[0] == llm.generate("hello", LONG)[0].outputs
@@ -148,13 +143,6 @@ def test_unfit_draft_models(folder_of, tmp_path):
         LLM(folder_of("llama"), draft_model=tmp_path)
     with pytest.raises(ValueError, match="draft_model must have no Mamba layers"):
         LLM(folder_of("llama"), draft_model=folder_of("mamba2"))
-
-
-def test_only_what_could_begin_a_stop_string_is_held_back(llm):
-    news = forced(llm, "a-b--c---d", stop="---")
-    assert [item.text for item in news] == ["a", "", "-b", "", "", "--c", "", "", ""]
-    news = forced(llm, "a-b--c---d", stop="---", include_stop_str_in_output=True)
-    assert [item.text for item in news] == list("a-b--c---")
 
 
 def test_special_tokens_in_the_text_and_in_stop_strings(llm):

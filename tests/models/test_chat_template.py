@@ -124,7 +124,7 @@ def test_a_missing_or_damaged_template(tmp_path):
         with pytest.raises(ValueError, match=message):
             Checkpoint(folder_with(tmp_path, template)).chat_template().render(HI)
     (tmp_path / "chat_template.jinja").write_bytes(b"\xff")
-    with pytest.raises(ValueError, match=r"chat_template\.jinja is not UTF-8"):
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is not utf-8"):
         Checkpoint(tmp_path).chat_template()
 
 
