@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..engine import LLM
 from ._output import Output
 from ._prompt_files import Entry
-from ._requests import RequestMaker, streaming
+from ._requests import RequestMaker, stream
 from ._terminal import tell
 
 
@@ -25,13 +25,15 @@ class Conversation:
         request = self._maker.make(Entry(f"the conversation up to {name}", messages, is_chat=True))
         answer, result = "", None
         try:
-            with streaming(self._llm, [request]) as news:
+            with stream(self._llm, [request]) as news:
                 for item in news:
                     answer, result = answer + item.text, item.result
                     self._output.write(item.text)
         finally:
-            if answer or result:
+            if answer or (result and not result.outputs.error):
                 self._messages = [*messages, {"role": "assistant", "content": answer}]
                 self._output.write("\n")
+        if result and (why := request.failure(result)):
+            raise RuntimeError(why)
         if result and result.outputs.finish_reason == "length":
             tell(f"note: the reply was cut off by {request.unasked_cut(result) or '--max-tokens'}")

@@ -1,4 +1,4 @@
-"""Continue prompts with a GPT-2, Llama, Mamba2 or NemotronH checkpoint."""
+"""Continue prompts, from the arguments or from a file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from . import _options
 from ._launch import Launch
 from ._output import as_json, as_text, in_order, open_output
-from ._prompt_files import Entry, read_prompts
+from ._prompt_files import FORMATS, Entry, read_prompts
 from ._terminal import standard_output, tell
 
 
@@ -26,16 +26,17 @@ def run(argv: Sequence[str]) -> None:
     if arguments.prompts_file:
         entries += launch.read(lambda: read_prompts(arguments.prompts_file, arguments.input_format))
 
-    from ._requests import RequestMaker, streaming  # --help should not wait for the tokenizers
+    from ._requests import RequestMaker, stream  # --help should not wait for the tokenizers
 
     maker = RequestMaker(arguments, options)
     requests = list(map(maker.make, entries))
     llm = maker.load()
 
     start, num_new, is_first, cut = time.perf_counter(), 0, True, []
+    failures = []
     with (
         contextlib.closing(_Progress(is_shown=launch.is_first)) as bar,
-        streaming(llm, requests, on_progress=bar.update) as news,
+        stream(llm, requests, on_progress=bar.update) as news,
         open_output(arguments.output, launch, arguments.overwrite) as output,
     ):
         for item in in_order(news):
@@ -44,10 +45,12 @@ def run(argv: Sequence[str]) -> None:
             if not arguments.output:
                 output.write(as_text(item, requests[item.index], is_first))
             elif item.result:
-                output.write(as_json(item.result, requests[item.index]))
+                output.write_record(as_json(item.result, requests[item.index]))
             num_new, is_first = num_new + len(item.token_ids), item.result is not None
             if item.result and (why := requests[item.index].unasked_cut(item.result)):
                 cut.append(f"{requests[item.index].entry.name} was cut off by {why}")
+            if item.result and (why := requests[item.index].failure(item.result)):
+                failures.append(why)
     seconds, num_read = time.perf_counter() - start, sum(len(request.ids) for request in requests)
     if launch.is_first:
         if cut:
@@ -58,6 +61,9 @@ def run(argv: Sequence[str]) -> None:
             f"{num_new} new tokens after {num_read} of prompt in {seconds:.2f} s: "
             f"{num_new / seconds:.1f} tokens/s"
         )
+    if failures:
+        more = f". {len(failures) - 1} more of the {len(requests)} prompts failed"
+        raise RuntimeError(failures[0] + more * (len(failures) > 1))
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -65,12 +71,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
     parser.add_argument("prompts", metavar="PROMPT", nargs="*", help="raw text")
     parser.add_argument(
-        "--prompts-file", metavar="FILE", help="a prompt a line, or .jsonl; - is standard input"
+        "--prompts-file", metavar="FILE", help="text, JSON or CSV; - is standard input"
     )
     parser.add_argument(
         "--input-format",
-        choices=["text", "jsonl"],
-        help="of --prompts-file (default jsonl for .jsonl, .ndjson and .json, else text)",
+        choices=list(FORMATS),
+        help="of --prompts-file (by default its name decides, or else it is text)",
     )
     parser.add_argument("--output", metavar="FILE", help="write JSON Lines; - is standard output")
     parser.add_argument(

@@ -2,74 +2,44 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from .._input_limits import LINE
+from .._text_files import MARK, decode
 from ._terminal import standard_input
 
-# Far more than any context holds, with room for JSON's escapes and a line's other fields.
-MOST_LINE_CHARS = 2**24
-_CHUNK = 2**16
-# UTF-32's mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+MOST_LINE_CHARS = LINE.most
 
 
 def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
+def open_input(path: str) -> contextlib.AbstractContextManager[Any]:
+    """Its bytes. "-" is the standard input."""
+    return contextlib.nullcontext(standard_input().buffer) if path == "-" else open(path, "rb")
+
+
 def read_lines(path: str) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after a name that says where it stands. "-" is the input."""
+    """Each line that is not blank, after a name that says where it stands."""
+    for number, line in enumerate(all_lines(path), 1):
+        if line.strip():
+            yield f"line {number} of {name_of(path)}", line
+
+
+def all_lines(path: str) -> Iterator[str]:
     name, number, pending = name_of(path), 1, io.StringIO()
-    with contextlib.ExitStack() as stack:
-        stream = standard_input().buffer if path == "-" else stack.enter_context(open(path, "rb"))
-        for text in _decode(stream, name):
+    with open_input(path) as stream:
+        for text in itertools.chain(decode(stream, name), "\n"):
             # Not splitlines(), which also breaks at characters that may be a part of a prompt.
             for index, piece in enumerate(text.split("\n")):
                 if index:
                     # Files joined by `cat` have a mark in the middle.
-                    line = pending.getvalue().removeprefix("\N{BYTE ORDER MARK}")
-                    if line.strip():
-                        yield f"line {number} of {name}", line
+                    yield pending.getvalue().removeprefix(MARK)
                     number, pending = number + 1, io.StringIO()
                 pending.write(piece)
-                if pending.tell() > MOST_LINE_CHARS:
-                    raise ValueError(
-                        f"line {number} of {name} is too long: "
-                        f"a line may have {MOST_LINE_CHARS:,} characters at most"
-                    )
-
-
-def _decode(stream: Any, name: str) -> Iterator[str]:
-    """Pieces of the text, with every line ending as a line feed, and one after the last line."""
-    data = stream.read1(_CHUNK)
-    # A pipe may deliver a part of a mark.
-    while data and any(mark.startswith(data) for mark in _MARKS) and (more := stream.read1(_CHUNK)):
-        data += more
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    characters = codecs.getincrementaldecoder(encoding)()
-    endings, number = io.IncrementalNewlineDecoder(None, translate=True), 1
-    while True:
-        try:
-            text = endings.decode(characters.decode(data, final=not data), final=not data)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding)
-            number += endings.decode(before, final=True).count("\n")
-            raise ValueError(
-                f"line {number} of {name} is not {encoding}: save it as UTF-8"
-            ) from None
-        if "\0" in text:
-            raise ValueError(f"{name} holds a zero byte, so it is not text: save it as UTF-8")
-        if not data:
-            yield text + "\n"
-            return
-        yield text
-        number, data = number + text.count("\n"), stream.read1(_CHUNK)
+                LINE.check(f"line {number} of {name}", pending.tell())

@@ -7,10 +7,13 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from .._text_files import read_text
 from ._terminal import Parser, tell
+
+if TYPE_CHECKING:
+    from ..engine.params import Option
 
 Flags: TypeAlias = Mapping[str, Mapping[str, Any]]
 
@@ -47,9 +50,13 @@ def _text_or_file(text: str) -> str:
     if not os.path.exists(text) or os.path.isdir(text):
         return text
     try:
-        return Path(text).read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        return read_text(text)
+    except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from None
+
+
+def _shown(text: str) -> str:
+    return repr(text if len(text) <= 200 else f"{text[:200]}...")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -57,10 +64,10 @@ def _json_object(text: str) -> dict[str, Any]:
         value = json.loads(_text_or_file(text))
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is neither JSON nor a file of JSON: {error}"
+            f"{_shown(text)} is neither JSON nor a file of JSON: {error}"
         ) from None
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a JSON object, got {_shown(text)}")
     return value
 
 
@@ -127,15 +134,19 @@ def with_int_keys(biases: Mapping[str, Any]) -> dict[Any, Any]:
     return {int(key) if key.isdecimal() else key: value for key, value in biases.items()}
 
 
-def _sampling_flags(left_out: Collection[str]) -> Flags:
+def request_options() -> Mapping[str, Option]:
     from ..engine.params import OPTIONS  # `info` must work without the kernels
 
+    return OPTIONS
+
+
+def _sampling_flags(left_out: Collection[str]) -> Flags:
     flags = {
         name: {
             **_KINDS[option.kind],
             "help": option.help + "; may be repeated" * (option.kind == "texts"),
         }
-        for name, option in OPTIONS.items()
+        for name, option in request_options().items()
         if name not in left_out
     }
     flags["max_tokens"]["type"] = _count_or_none

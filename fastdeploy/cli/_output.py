@@ -9,8 +9,10 @@ import json
 import os
 import re
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ._launch import Launch
@@ -31,10 +33,28 @@ class Output:
         self.is_terminal = file.isatty()
         # The launcher copies a rank's output to its own terminal.
         self._may_be_seen = self.is_terminal or launch.is_split
+        self._is_file = False
+        with contextlib.suppress(OSError):  # a stream that Python keeps in memory has no number
+            self._is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
 
     def write(self, text: str) -> None:
         self._file.write(visible(text) if self._may_be_seen else text)
         self._file.flush()
+
+    def write_record(self, line: str) -> None:
+        """Whole or not at all, where the output is a file. A disk may fill in mid-line."""
+        if not self._is_file:
+            return self.write(line)
+        self._file.flush()
+        descriptor, data = self._file.fileno(), line.encode()
+        size = os.fstat(descriptor).st_size
+        try:
+            while data:  # past Python's buffer, which would write the rest as the file closes
+                data = data[os.write(descriptor, data) :]
+        except BaseException:
+            os.ftruncate(descriptor, size)
+            os.lseek(descriptor, size, os.SEEK_SET)
+            raise
 
 
 @contextlib.contextmanager
@@ -57,7 +77,12 @@ def open_output(path: str | None, launch: Launch, overwrites: bool = False) -> I
 def _keep_a_copy(path: str) -> None:
     """Under a numbered name, as `cp --backup` gives. A copy, so that links to the file hold."""
     names = (f"{os.path.realpath(path)}.~{number}~" for number in itertools.count(1))
-    shutil.copy2(path, copy := next(name for name in names if not os.path.lexists(name)))
+    copy = next(name for name in names if not os.path.lexists(name))
+    try:
+        shutil.copy2(path, copy)
+    except BaseException:
+        Path(copy).unlink(missing_ok=True)  # a part of it would pass for the whole
+        raise
     tell(f"note: what {path} held is now in {copy}")
 
 
@@ -88,6 +113,8 @@ def as_json(result: RequestOutput, request: Request) -> str:
     entry = request.entry
     record = {"messages" if entry.is_chat else "prompt": entry.prompt}
     record |= _completion(result.outputs)
+    if why := request.failure(result):
+        record["error"] = why
     if len(result.completions) > 1:
         record["completions"] = list(map(_completion, result.completions))
     if result.prompt_logprobs is not None:

@@ -4,6 +4,8 @@ import io
 import json
 import os
 import re
+import resource
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -110,8 +112,16 @@ def test_json_lines_in_and_out(folder_of, tmp_path):
         ("a.jsonl", b'{"messages": [], "chat_template_kwargs": 1}', "line 1 of .*an object"),
         ("a.jsonl", b'{"messages": [{"role": "a", "content": ""}]}', "line 1 .*no chat template"),
         ("a", b'{"prompt": "x"}', "line 1 of .* give --input-format jsonl"),
+        ("a.jsonl", b'{"prompt": "x", "top_p": 1%s}' % (b"0" * 400), "line 1 of .*: top_p must"),
+        ("a.jsonl", b'{"prompt": "x", "seed": 1%s}' % (b"0" * 9999), "line 1 of .*digits"),
+        ("a.jsonl", b'{"prompt": "x", "seed": 3.5}', "line 1 of .*: seed must"),
+        ("a.jsonl", b'{"json_schema": %s}' % (b"[" * 600 + b"]" * 600), "line 1 of .*nesting"),
+        ("a.jsonl", b'{"prompt": "x", "stop": "\\ud800"}', "line 1 of .*not valid Unicode"),
+        ("a.jsonl", b'{"prompt": "x", "tool_choice": "required"}', "line 1 of .*: tool_choice"),
+        ("a.jsonl", b'{"prompt": "x", "response_format": "json"}', "line 1 of .*: response_format"),
+        ("a.jsonl", b'{"prompt": "x", "max_tokens": 1, "max_new_tokens": 2}', "different values"),
     ],
-    ids=range(17),
+    ids=range(25),
 )
 def test_bad_prompts_stop_it_before_weights_or_output(
     name, content, message, folder_of, tmp_path, capsys
@@ -300,15 +310,63 @@ def test_escape_codes_do_not_reach_a_terminal(llm, folder_of, monkeypatch, capsy
     assert sys.stdout.shown() == "\\x1b]0;a\\x07\\x9b\\x0d\t\n\\x1b\n"
 
 
-def test_a_failure_in_mid_run_names_its_line(folder_of, tmp_path, capsys):
+def test_a_failure_names_its_line_and_the_others_finish(folder_of, tmp_path, capsys):
     banned = {"prompt": "b", "allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 1}
-    (source := tmp_path / "in.jsonl").write_text(f'"a"\n\n{json.dumps(banned)}')
-    options = f"--prompts-file={source}", "--output=-", "--max-num-seqs=1", "--max-tokens=2"
-    assert main(["generate", str(folder_of("llama")), *options]) == 1
+    lines = ["a", banned, "c" * 99, "d"]
+    (source := tmp_path / "in.jsonl").write_text("\n\n".join(map(json.dumps, lines)))
+    options = f"--prompts-file={source}", "--output=-", "--max-tokens=2", "--num-cache-tokens=64"
+    assert main(["generate", str(folder_of("llama")), *options, "--ignore-eos"]) == 1
     out, err = capsys.readouterr()
-    assert json.loads(out)["prompt"] == "a"
-    assert err.startswith(f"error: line 3 of {source}: ")
-    assert "prompts[" not in err
+    found = list(map(json.loads, out.splitlines()))
+    assert [record["finish_reason"] for record in found] == ["length", "error", "error", "length"]
+    assert "ban every token" in found[1]["error"] and "the cache holds" in found[2]["error"]
+    assert re.search(f"error: line 3 of {source}: .* 1 more of the 4 prompts failed", err)
+    assert "prompts[" not in err + out
+
+
+def test_a_full_disk_leaves_whole_lines(folder_of, tmp_path, capsys):
+    command = ["generate", str(folder_of("llama")), *"abcdef", f"--output={tmp_path / 'out'}"]
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (250, usual[1]))
+    try:
+        assert main([*command, "--max-tokens=1"]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    lines = (tmp_path / "out").read_text("utf-8").splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == ["a", "b"]
+    assert "File too large" in capsys.readouterr().err
+
+
+def test_a_line_in_the_words_of_other_programs(records):
+    schema = {"enum": ["abc", "def"]}
+    ours = {"prompt": "a", "json_schema": schema, "max_tokens": 3, "seed": 3, "logprobs": 2}
+    theirs = {"prompt": "a", "max_completion_tokens": 3.0, "seed": 3.0, "logprobs": True}
+    theirs["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    first, second = records([ours, theirs | {"top_logprobs": 2}])
+    assert first == second and first["text"] in ('"ab', '"de')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_file_as_windows_saves_it(encoding, folder_of, tmp_path, capsys):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    files = {
+        "chat_template.jinja": TEMPLATE + "\n{{ 1 }}\n",
+        "schema.json": '{\n"enum": ["é", "世"]}',
+        "kwargs.json": '{"mood": "é"}',
+        "chats.json": '[{"role": "user", "content": "é"}]',
+    }
+    files |= {path.name: path.read_text("utf-8") for path in folder.glob("*.json")}
+    flags = {"json-schema": "schema", "chat-template-kwargs": "kwargs", "prompts-file": "chats"}
+    options = [f"--{flag}={folder / name}.json" for flag, name in flags.items()]
+    found = []
+    for saving in ("utf-8", None, "\n"), (encoding, None, "\r\n"):
+        for name, text in files.items():
+            (folder / name).write_text(text, *saving)
+        for template in [], [f"--chat-template={folder / 'chat_template.jinja'}"]:
+            more = "--output=-", "--seed=1", "--prompt-logprobs=0"
+            assert main(["generate", str(folder), *options, *template, *more]) == 0
+            found.append(capsys.readouterr().out)
+    assert found == found[:1] * 4 and json.loads(found[0])["text"] in ('"é"', '"世"')
 
 
 @pytest.mark.parametrize(("text", "message"), [("no room", "no room"), ("", "out of memory")])
