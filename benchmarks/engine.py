@@ -23,9 +23,11 @@ from benchmarks.models import SMALL, TEXT
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding import dlpack
 from fastdeploy.devices import find_device
+from fastdeploy.models import MambaModel, TransformerConfig, mamba_stack_spec
 
 DRAWN = SamplingParams(temperature=0.8, top_k=50, top_p=0.9, seed=0, ignore_eos=True)
 GREEDY = replace(DRAWN, temperature=0)
+HYBRID = "M-M-M*-" * 3  # about as large as SmolLM2
 STORY = {"type": "string", "minLength": 300}
 SCHEMA = {
     "type": "object",
@@ -50,7 +52,7 @@ def new_ids(count: int) -> list[int]:
     return np.random.randint(100, 10_000, count).tolist()
 
 
-def second_turn(llm: LLM) -> Iterator[Pair]:
+def _second_turn(title: str, llm: LLM, reply: SamplingParams) -> Pair:
     question = {"role": "user", "content": "Thank you. Now say in one sentence who counts ships."}
     one_token = replace(GREEDY, max_tokens=1)
     num_new = 0
@@ -59,7 +61,7 @@ def second_turn(llm: LLM) -> Iterator[Pair]:
         nonlocal num_new
         # The number makes each chat a new one.
         messages = [{"role": "user", "content": f"{new_ids(1)} Summarize: {' '.join([TEXT] * 22)}"}]
-        [first] = llm.chat(messages, replace(GREEDY, max_tokens=16))
+        [first] = llm.chat(messages, replace(reply, max_tokens=16))
         messages += [{"role": "assistant", "content": first.outputs.text}, question]
         num_known = len(first.prompt_token_ids) + len(first.outputs.token_ids)
         num_new = len(llm.chat_prompt(messages)) - num_known
@@ -69,8 +71,34 @@ def second_turn(llm: LLM) -> Iterator[Pair]:
     def read_as_many() -> float:
         return seconds(functools.partial(llm.generate, new_ids(num_new), one_token))
 
-    title = "The first token of a chat's second turn"
-    yield Pair(title, answer_again, "Reading only the new tokens", read_as_many, "1.5")
+    return Pair(title, answer_again, "Reading only the new tokens", read_as_many, "1.5")
+
+
+def second_turn(llm: LLM) -> Iterator[Pair]:
+    yield _second_turn("The first token of a chat's second turn", llm, GREEDY)
+
+
+def hybrid_turn(llm: LLM) -> Iterator[Pair]:
+    """Its weights are random, so it may write one word, whose text gives the same tokens again."""
+    config = TransformerConfig(len(HYBRID), 768, 12, mamba_num_groups=1)
+    sizes = llm.tokenizer.get_vocab_size(), 2048
+    model = MambaModel(config, mamba_stack_spec, *sizes, hybrid_override_pattern=HYBRID)
+    hybrid = LLM(model, tokenizer=SMALL)
+    del model  # while it is held, each call looks for changes in it
+    reply = replace(GREEDY, allowed_token_ids=llm.tokenizer.encode(" ship").ids)
+    yield _second_turn("The same, with Mamba layers and random weights", hybrid, reply)
+
+
+def endings(llm: LLM) -> Iterator[Pair]:
+    params = SamplingParams(prompt_logprobs_from=1000, max_tokens=0)
+
+    def score(count: int) -> float:
+        context = new_ids(1000)
+        prompts = [context + new_ids(8) for _ in range(count)]
+        return seconds(lambda: llm.generate(prompts, params))
+
+    title = "Scoring 8 endings of 8 tokens, after a context of 1,000"
+    yield Pair(title, lambda: score(8), "One ending", lambda: score(1), "1.5")
 
 
 def threads(llm: LLM) -> Iterator[Pair]:
@@ -203,6 +231,8 @@ SECTIONS = {
     section.__name__: section
     for section in [
         second_turn,
+        hybrid_turn,
+        endings,
         threads,
         completions,
         schema,

@@ -43,9 +43,8 @@ class Rotation:
             check_int(_ORIGINAL, original, 1)
             rope["factor"] = given(rope, "factor", length / original)
             check_real("factor", rope["factor"], 1e-6, 1e6)
-            # Owners turn YaRN on by its factor alone. For LongRoPE, see `position_limit`.
-            stretched = max(length, int(original * rope["factor"]))
-            length = stretched if kind == "yarn" else min(length, original)
+            if kind == "yarn":  # owners turn it on by its factor alone
+                length = max(length, int(original * rope["factor"]))
         keys = SCALING_KEYS.get(kind, {})
         scaling = {name: rope[name] for name in keys if rope.get(name) is not None}
         if missing := sorted(name for name in keys if keys[name] and name not in scaling):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ._scheduler import Chunk
 from ._staging import Field, Fields
@@ -24,12 +24,18 @@ def table(rows: Sequence[Iterable[float]], code: str, height: int, width: int = 
     return code, (height, width), data.ljust(height * size, b"\xff")
 
 
-def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None) -> Fields:
+def pack(
+    chunks: Sequence[Chunk],
+    counts: Sequence[int],
+    table_width: int | None,
+    short_context: int | None,
+) -> Fields:
     """The fields of a `Step`, and of `rebuild_padding` if only some rows are drawn from.
 
     Args:
         counts: How many of each chunk's last rows are.
         table_width: For a graph, the least width of the block tables. Every size is then rounded.
+        short_context: The model's, if it has LongRoPE.
     """
     size = rounded if table_width else int
     ids, positions, lengths, past_lens, blocks = [], list[int](), [], [], {}
@@ -52,6 +58,12 @@ def pack(chunks: Sequence[Chunk], counts: Sequence[int], table_width: int | None
         "slots": [*blocks] + [-1] * len(no_chunks),
         "past_lens": past_lens + no_chunks,
     }
+    if short_context:
+        shifts = [short_context * (len(c.sequence.tokens) > short_context) for c in chunks]
+        rows = (
+            range(s + c.start, s + c.start + len(c)) for s, c in zip(shifts, chunks, strict=True)
+        )
+        lists["rotary_rows"] = [*chain(*rows), *no_tokens]
     if 0 < (num_rows := sum(counts)) < len(ids):
         counts = [*counts, *no_chunks]
         owners = [place for place, count in enumerate(counts) for _ in range(count)]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from .._binding import Tensor
 from ..network import Caches, Model
 from ._blocks import BLOCK_SIZE, blocks_for
 from ._limits import Limits
@@ -15,6 +16,9 @@ from ._limits import Limits
 _FIRST_TOKENS, _FIRST_SLOTS = 4096, 8
 # A GPU's takes no more than this beyond what the running requests could fill.
 _MOST_SPARE_TOKENS = 1 << 18
+# Two states are saved for each running sequence, and at least for this many. But past the first two
+# they take no more than these bytes on the CPU, or this part of a GPU's cache.
+_FEWEST_CHATS, _SAVED_BYTES, _SAVED_PART = 8, 1 << 30, 0.25
 
 
 class Cache:
@@ -28,13 +32,16 @@ class Cache:
         self.kind = self.kind_of(models)
         is_gpu = models[0].device.is_gpu
         self.can_grow = limits.cache_tokens is None and not is_gpu
-        has_states = not models[0].can_rewind
+        self._states = _states_of(models[0])  # a draft model has none
         slots = limits.max_num_seqs
-        self.num_slots = min(slots, _FIRST_SLOTS) if has_states and not is_gpu else slots
+        self.num_slots = min(slots, _FIRST_SLOTS) if self._states and not is_gpu else slots
+        self.num_saved = self._count_saved() if self._states else 0
         self.num_blocks = blocks_for(limits.cache_tokens or _FIRST_TOKENS)
         if is_gpu and limits.cache_tokens is None:
             self.num_blocks = self._blocks_on_gpu()
-        if not self.num_blocks or not (tensors := self._allocate(self.num_slots, self.num_blocks)):
+        tensors = self._allocate(self.num_slots, self.num_blocks) if self.num_blocks else []
+        self._saved = self._allocate(self.num_saved, 1) if tensors and self._states else []
+        if not tensors or (self._states and not self._saved):
             raise MemoryError(
                 f"a cache of {max(self.num_blocks, 1) * BLOCK_SIZE:,} tokens does not fit in "
                 "memory: set a smaller num_cache_tokens or max_num_seqs"
@@ -60,19 +67,34 @@ class Cache:
             self._grow(min(2 * self.num_slots, self._limits.max_num_seqs), self.num_blocks)
         return count <= self.num_slots
 
+    def save_state(self, slot: int, place: int) -> None:
+        for live, saved in self._rows(slot, place):
+            self.models[0].device.runtime.copy(saved, live)
+
+    def restore_state(self, slot: int, place: int) -> None:
+        for live, saved in self._rows(slot, place):
+            self.models[0].device.runtime.copy(live, saved)
+
+    def _rows(self, slot: int, place: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for layer, index in self._states:
+            live, saved = self.tensors[0][layer][index], self._saved[0][layer][index]
+            yield live[slot : slot + 1], saved[place : place + 1]
+
     def _grow(self, num_slots: int, num_blocks: int) -> bool:
         """The old tensors then leave room for the steps."""
         if not (larger := self._allocate(num_slots, num_blocks)):
             return False
-        for model, new, old in zip(self.models, larger, self.tensors, strict=True):
+        for new, old in zip(larger, self.tensors, strict=True):
             for layer in old:
-                if new[layer][0].shape == old[layer][0].shape:
-                    new[layer] = old[layer]
-                    continue
-                for target, source in zip(new[layer], old[layer], strict=True):
-                    model.device.runtime.copy(target, source)
+                new[layer] = tuple(map(self._moved, old[layer], new[layer]))
         self.tensors, self.num_slots, self.num_blocks = larger, num_slots, num_blocks
         return True
+
+    def _moved(self, old: Tensor, new: Tensor) -> Tensor:
+        if new.shape == old.shape:
+            return old
+        self.models[0].device.runtime.copy(new, old)
+        return new
 
     def _allocate(self, num_slots: int, num_blocks: int) -> list[Caches]:
         """Nothing, unless every rank has room."""
@@ -82,18 +104,36 @@ class Cache:
             tensors = []
         return tensors if self.models[0].ranks.least(len(tensors)) else []
 
+    def _count_saved(self) -> int:
+        model, limits = self.models[0], self._limits
+        room = self._room_on_gpu() * _SAVED_PART if model.device.is_gpu else _SAVED_BYTES
+        wanted = 2 * max(limits.max_num_seqs, _FEWEST_CHATS)
+        return model.ranks.least(min(wanted, max(int(room) // self._bytes_of(1, 0), 2)))
+
     def _blocks_on_gpu(self) -> int:
         model, limits = self.models[0], self._limits
-        for_states = self._bytes_of(0)
-        room = model.device.free_bytes() * limits.gpu_memory_utilization - for_states
+        room = self._room_on_gpu() - self._bytes_of(self.num_slots + self.num_saved, 0)
         useful = limits.max_num_seqs * blocks_for(model.max_sequence_length)
-        fitting = max(int(room), 0) // max(self._bytes_of(1) - for_states, 1)
+        fitting = max(int(room), 0) // max(self._bytes_of(0, 1), 1)
         return model.ranks.least(min(fitting, useful + blocks_for(_MOST_SPARE_TOKENS)))
 
-    def _bytes_of(self, num_blocks: int) -> int:
+    def _room_on_gpu(self) -> float:
+        return self.models[0].device.free_bytes() * self._limits.gpu_memory_utilization
+
+    def _bytes_of(self, num_slots: int, num_blocks: int) -> int:
         return sum(
             math.prod(shape) * np.dtype(dtype).itemsize
             for model in self.models
-            for layer in model.cache_shapes(self.num_slots, BLOCK_SIZE, num_blocks).values()
+            for layer in model.cache_shapes(num_slots, BLOCK_SIZE, num_blocks).values()
             for shape, dtype in layer
         )
+
+
+def _states_of(model: Model) -> list[tuple[int, int]]:
+    """Each recurrent state's layer and its index there. Without blocks, all else is empty."""
+    return [
+        (layer, index)
+        for layer, shapes in model.cache_shapes(1, BLOCK_SIZE, 0).items()
+        for index, (shape, _) in enumerate(shapes)
+        if math.prod(shape)
+    ]

@@ -141,7 +141,7 @@ class Loop:
     def _start_afresh(self) -> None:
         """A step that was cut short may have left anything half written, so all is read again."""
         self._runners = []
-        self.scheduler = Scheduler(self.limits, self.cache, self.model.can_rewind)
+        self.scheduler = Scheduler(self.limits, self.cache)
         self.scheduler.note_new_weights(self.model.is_fixed)
         for request in self._requests.values():
             for sequence in request.unfinished():

@@ -36,7 +36,9 @@ _MOST_GRAPHS = 32
 def _forward(model: Model, caches: Caches, ids: Tensor, **given: Tensor) -> tuple[Tensor, ...]:
     """The hidden states, and if any token is drawn, the logits and the tokens."""
     names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
-    step = Step(model.device, caches, *map(given.pop, names))
+    step = Step(
+        model.device, caches, *map(given.pop, names), rotary_rows=given.pop("rotary_rows", None)
+    )
     rows = hidden = model.hidden_states(ids, step)
     if not given:
         return (hidden,)
@@ -115,7 +117,8 @@ class Runner:
             and uses_only_our_ops
             and all(chunk.start >= chunk.sequence.prompt_len for chunk in chunks)
         )
-        fields = pack(chunks, counts, self._table_width if uses_graph else None)
+        width = self._table_width if uses_graph else None
+        fields = pack(chunks, counts, width, self.model.spec.short_context)
         if draws:
             height = rounded(len(draws)) if uses_graph else len(draws)
             fields = options_of(draws, height, self.model.vocab_size) | fields

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
+from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ._blocks import BLOCK_SIZE, BlockManager, Lease, blocks_for
+from ._blocks import BLOCK_SIZE, BlockManager, Lease, Root, blocks_for
 from ._cache import Cache
 from ._limits import Limits
-from ._request import Request, Sequence
+from ._request import Sequence
+from ._states import SavedStates
 
 # An owner that has left this many steps' news unread gives way to any other.
 _MOST_UNREAD_STEPS = 2
+# A chat's next turn may lack this one's last tokens, which open the reply: some templates drop the
+# `<think>` there. So a recurrent state is saved at least this far before a prompt's end.
+_GENERATION_PROMPT = 16
+# To save one costs a step, which must be able to spare a later request this many tokens.
+_WORTH_A_STOP = 64
 
 
 @dataclass(slots=True)
@@ -44,16 +51,14 @@ class Chunk:
 
 class Scheduler:
     """First come, first served, but owners share the places evenly. Its work in a step does not
-    depend on how many wait.
+    depend on how many wait."""
 
-    Args:
-        can_share: Whether a prefix's blocks are all that the model needs to go on from it. If not,
-            it also keeps a state for each running sequence, in a slot.
-    """
-
-    def __init__(self, limits: Limits, cache: Cache, can_share: bool) -> None:
-        self._limits, self._cache, self._can_share = limits, cache, can_share
-        self.blocks = BlockManager(cache.has_blocks, lambda: cache.num_blocks)
+    def __init__(self, limits: Limits, cache: Cache) -> None:
+        self._limits, self._cache = limits, cache
+        states = SavedStates(cache) if cache.num_saved else None
+        self.blocks = BlockManager(cache.has_blocks, lambda: cache.num_blocks, states)
+        # A sequence that grows past one of these lengths is read again, with other angles.
+        self._turning_points = sorted(filter(None, (m.spec.short_context for m in cache.models)))
         self.running: list[Sequence] = []  # the oldest first
         self.too_large: list[Sequence] = []  # waiting ones that memory could not hold even alone
         self._waiting: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()
@@ -81,12 +86,17 @@ class Scheduler:
                 del self._waiting[owner]
             return
         self.running.remove(sequence)
+        # After an error its state may be ahead of its lease.
+        if not sequence.error and (self._shares_across_requests or not sequence.finish_reason):
+            self.blocks.save_state(sequence.lease, sequence.tokens)
         is_wanted = self._shares_across_requests or not sequence.request.is_finished
-        self.blocks.release(sequence.lease, sequence.tokens, self._can_share and is_wanted)
+        self.blocks.release(sequence.lease, sequence.tokens, is_wanted)
 
     def plan(self) -> list[Chunk]:
         """Each decode gets a token, and prompts share the rest of the budget."""
         self.too_large = []
+        if self._turning_points:
+            self._restart_outgrown()
         self._find_room_for_decodes()
         for follower, (leader, end) in reversed([*self._following.items()]):
             if leader not in self.running or leader.lease.num_computed >= end:
@@ -105,9 +115,11 @@ class Scheduler:
         return chunks
 
     def advance(self, sequence: Sequence, num_computed: int) -> None:
-        sequence.lease.num_computed = num_computed
-        if self._can_share:
-            self.blocks.name_full_blocks(sequence.lease, sequence.tokens)
+        lease = sequence.lease
+        lease.num_computed = num_computed
+        self.blocks.name_full_blocks(lease, sequence.tokens)
+        if num_computed in lease.stops:
+            self.blocks.save_state(lease, sequence.tokens)
 
     def _shares(self) -> dict[Sequence, int]:
         """How many tokens each prompt reads. The oldest has half of the room, so that it always
@@ -116,13 +128,18 @@ class Scheduler:
         if shares:
             room = self._limits.max_num_batched_tokens - (len(self.running) - len(shares))
             oldest = next(iter(shares))
-            shares[oldest] = min(oldest.num_unread, -(-room // 2))
+            shares[oldest] = min(_readable(oldest), -(-room // 2))
             room -= shares[oldest]
             for sequence in sorted(shares, key=lambda each: each.num_unread - shares[each]):
-                more = min(sequence.num_unread - shares[sequence], room)
+                more = min(_readable(sequence) - shares[sequence], room)
                 shares[sequence] += more
                 room -= more
         return shares
+
+    def _restart_outgrown(self) -> None:
+        for sequence in self.running[::-1]:
+            if self._form_of(sequence) != sequence.lease.root.form:
+                self._put_first(sequence)
 
     def _find_room_for_decodes(self) -> None:
         """When the cache is full, the newest sequence gives up its blocks and waits."""
@@ -181,19 +198,23 @@ class Scheduler:
             return False
         # The last token is always read, for its logits. So are those that have yet to be scored.
         most = request.unscored.start if request.unscored else len(tokens) - 1
-        lease = self.blocks.find(self._root_of(request), tokens, most)
+        lease = self.blocks.find(self._root_of(sequence), tokens, most)
         lead = self._lead_for(sequence, lease, most)
         if lead or not self.blocks.extend(lease, length):
             self.blocks.release(lease, tokens, keeps_contents=True)
             if not lead or len(self._following) == self._num_places:
                 return False
             self.remove(sequence)
-            self._following[sequence] = lead
+            self._following[sequence] = leader, end = lead
+            if self._cache.num_saved and not end % BLOCK_SIZE:
+                leader.lease.stops.add(end)
             return True
 
         taken = {other.lease.slot for other in self.running}
-        lease.slot = next(slot for slot in itertools.count() if slot not in taken)
+        self.blocks.begin(lease, next(slot for slot in itertools.count() if slot not in taken))
         sequence.lease = lease
+        if self._cache.num_saved and (self._shares_across_requests or request.params.n > 1):
+            lease.stops = _stops_for(sequence)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = lease.num_computed
         self.remove(sequence)
@@ -202,26 +223,54 @@ class Scheduler:
 
     def _lead_for(self, sequence: Sequence, found: Lease, most: int) -> tuple[Sequence, int] | None:
         """A running sequence that is about to do a part of this one's work, and where that ends."""
-        request, key = sequence.request, found.next_key(sequence.tokens)
-        can_find_more = self._can_share and found.named_end + BLOCK_SIZE <= most
         for other in self.running:
-            if other.request is request and request.unscored:  # one scores for all
+            if other.request is sequence.request and other.request.unscored:  # one scores for all
                 return other, sequence.prompt_len
-            if can_find_more and other.lease.next_key(other.tokens) == key:
-                common = _common_length(sequence, other, most)
-                return other, common - common % BLOCK_SIZE
+            start = max(found.named_end, other.lease.named_end)
+            block = slice(start, start + BLOCK_SIZE)
+            if other.lease.root != found.root or sequence.tokens[block] != other.tokens[block]:
+                continue
+            if (end := _whole_blocks(_common_length(sequence, other, most))) > start:
+                return other, end
         return None
 
     def _most_drafts(self, sequence: Sequence) -> int:
-        if not sequence.num_new:
+        if not self._limits.num_draft_tokens or not sequence.num_new:
             return 0
-        return min(
-            self._limits.num_draft_tokens, sequence.request.max_tokens - sequence.num_new - 1
-        )
+        length, left = len(sequence.tokens), sequence.request.max_tokens - sequence.num_new
+        to_turns = (point - length for point in self._turning_points if point >= length)
+        return min(self._limits.num_draft_tokens, left - 1, *to_turns)
 
-    def _root_of(self, request: Request) -> Hashable:
+    def _form_of(self, sequence: Sequence) -> int:
+        return bisect_left(self._turning_points, len(sequence.tokens))
+
+    def _root_of(self, sequence: Sequence) -> Root:
         """A request's own completions share its prompt even where requests share nothing."""
-        return self._era, request.params.cache_salt if self._shares_across_requests else request.id
+        request = sequence.request
+        circle = request.params.cache_salt if self._shares_across_requests else request.id
+        return Root(self._era, circle, self._form_of(sequence))
+
+
+def _stops_for(sequence: Sequence) -> set[int]:
+    """Where a later request may want its state: where it parts from an earlier one, such as after a
+    system prompt, and before the end of its prompt."""
+    lease, stops = sequence.lease, set[int]()
+    for end in sorted([lease.seen_end, _whole_blocks(sequence.prompt_len - _GENERATION_PROMPT)]):
+        if end > lease.num_computed and end - max(stops, default=lease.saved_end) >= _WORTH_A_STOP:
+            stops.add(end)
+    return stops
+
+
+def _readable(sequence: Sequence) -> int:
+    """The tokens up to its next stop, or its end."""
+    start = sequence.lease.num_computed
+    return (
+        min([len(sequence.tokens), *(end for end in sequence.lease.stops if end > start)]) - start
+    )
+
+
+def _whole_blocks(num_tokens: int) -> int:
+    return num_tokens - num_tokens % BLOCK_SIZE
 
 
 def _common_length(first: Sequence, second: Sequence, most: int) -> int:

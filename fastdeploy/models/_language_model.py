@@ -214,11 +214,25 @@ class LanguageModel(Layer, network.Model):
             cu_seqlens=device.upload(np.arange(batch + 1) * new, "int32"),
             slots=device.upload(np.arange(first, first + batch), "int32"),
             past_lens=device.upload(np.full(batch, past), "int32"),
+            rotary_rows=_rotary_rows(position_ids, past, self.spec.short_context),
             attend_with_mask=None
             if hidden is None
             else functools.partial(masked_attention, hidden),
         )
         return step, hidden
+
+
+def _rotary_rows(position_ids: Tensor, past: int, short_context: int | None) -> Tensor | None:
+    """As in transformers, the highest position chooses LongRoPE's factors for the whole batch."""
+    if short_context is None:
+        return None
+    length = position_ids.max().item() + 1
+    if past and length - position_ids.shape[1] <= short_context < length:
+        raise ValueError(
+            f"past {short_context} tokens LongRoPE gives the cached ones other angles: "
+            "read the whole sequence in one call, from a sequence_len_offset of 0"
+        )
+    return position_ids.flatten() + short_context * (length > short_context)
 
 
 def _check_ids(

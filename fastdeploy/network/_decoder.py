@@ -66,7 +66,7 @@ class Decoder(Part):
     def forward(self, hidden: Tensor, added: Tensor | None, step: Step) -> Tensor:
         """From `hidden + added`, [T, hidden_size], to the same shape. It overwrites `hidden`."""
         for kind, rotary in self.rotaries.items():
-            step.rotations[kind] = rotary(step.positions, step.device)
+            step.rotations[kind] = rotary(step)
         widens = self.fp32_residual and step.device.is_gpu  # on the CPU all is float32
         residual = rescale(hidden, None, widen=True) if widens else hidden
         update: Projection = added, None

@@ -24,7 +24,7 @@ from ._experts import MixtureOfExperts
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
-from ._rotary import Rotary, position_limit
+from ._rotary import LongRotary, Rotary
 from ._step import Caches, Step
 from ._stored import matrix_of
 
@@ -77,21 +77,29 @@ class ModelSpec:
         ]
 
     @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, all tokens of a sequence that is longer than this have other angles."""
+        scaling = self.rope_scaling if self.position_embedding_type == "rope" else None
+        is_long = scaling and scaling.get("rope_type") == "longrope"
+        return scaling.get("original_max_position_embeddings") if scaling and is_long else None
+
+    @property
     def position_limit(self) -> float:
         """Positions from this one on have no right embedding or angles."""
-        if self.position_embedding_type == "learned_absolute" and self.pre_process:
-            return self.max_sequence_length
-        return position_limit(self.rope_scaling)
+        is_learned = self.position_embedding_type == "learned_absolute" and self.pre_process
+        return self.max_sequence_length if is_learned or self.short_context else math.inf
 
     def rotaries(self) -> dict[str, Rotary]:
         """By the `rotary_kind` of the attention that uses each."""
         if self.position_embedding_type != "rope":
             return {}
         width = int(attention_head_dim(self.config) * self.config.rotary_percent)
-        kinds = {"full": Rotary(width, self.rotary_base, self.rope_scaling)}
+        full, short = (width, self.rotary_base, self.rope_scaling), self.short_context
+        kinds = {
+            "full": LongRotary(*full, short, self.max_sequence_length) if short else Rotary(*full)
+        }
         if base := self.config.windowed_rotary_base:
             kinds["windowed"] = Rotary(width, base, None)
-        check_int("max_sequence_length", self.max_sequence_length, 1, self.position_limit)
         return kinds
 
     def _can_split(self, size: int) -> bool:

@@ -11,13 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._binding import Tensor
-from .._checks import check_choice, check_real
+from .._checks import check_choice, check_int, check_real
 from ..devices import Device
+from ..ops.gpu import embedding_gather
 from ..ops.gpu.for_layers import rescale, rotary_angles
+from ._step import Step
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 # New frequencies, and what the cosines and sines are multiplied by.
 Scaled: TypeAlias = tuple[Floats, float]
+_MOST_TABLED_POSITIONS = 1 << 20
 
 
 class Rotary:
@@ -32,7 +35,7 @@ class Rotary:
         plain = np.reciprocal((base ** exponents.astype(np.float64)).astype(np.float32))
         frequencies, self._gain = _scaled(plain, base, **scaling) if scaling else (plain, 1.0)
         self._frequencies = frequencies.astype(np.float32)
-        self._by_device: dict[Device, Tensor] = {}
+        self._by_device: dict[Device, Any] = {}
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -41,20 +44,38 @@ class Rotary:
             and np.array_equal(self._frequencies, other._frequencies)
         )
 
-    def __call__(self, positions: Tensor, device: Device) -> tuple[Tensor, Tensor]:
+    def __call__(self, step: Step) -> tuple[Tensor, Tensor]:
         """Cosines and sines, float32 [T, width / 2]."""
-        if device not in self._by_device:
+        if (device := step.device) not in self._by_device:
             self._by_device[device] = device.upload(self._frequencies)
-        cos, sin = rotary_angles(positions, self._by_device[device])
+        return self._angles(step.positions, self._by_device[device])
+
+    def _angles(self, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = rotary_angles(positions, frequencies)
         if self._gain == 1:
             return cos, sin
         return rescale(cos, None, self._gain), rescale(sin, None, self._gain)
 
 
-def position_limit(scaling: Mapping[str, Any] | None) -> float:
-    """Past its original context LongRoPE turns every token anew, which is not implemented."""
-    is_long = scaling and scaling.get("rope_type") == "longrope"
-    return scaling["original_max_position_embeddings"] if scaling and is_long else math.inf
+class LongRotary(Rotary):
+    """LongRoPE has one set of frequencies for short sequences and another for long ones, and a step
+    may hold both. So a token's angles come from a table: the short rows, and then the long ones."""
+
+    def __init__(
+        self, width: int, base: float, scaling: Mapping[str, Any] | None, short: int, long: int
+    ) -> None:
+        super().__init__(width, base, scaling)
+        check_int("original_max_position_embeddings", short, 1, _MOST_TABLED_POSITIONS)
+        check_int("with LongRoPE, max_sequence_length", long, 1, _MOST_TABLED_POSITIONS)
+        self._lengths = short, long
+
+    def __call__(self, step: Step) -> tuple[Tensor, Tensor]:
+        if (device := step.device) not in self._by_device:
+            forms = map(self._angles, map(np.arange, self._lengths), self._frequencies)
+            tables = map(np.concatenate, zip(*forms, strict=True))
+            self._by_device[device] = list(map(device.upload, tables))
+        cos, sin = (embedding_gather(step.rotary_rows, table) for table in self._by_device[device])
+        return cos, sin
 
 
 def _scaled(
@@ -132,10 +153,11 @@ def _longrope(
     long_factor: Sequence[float],
     attention_factor: float | None = None,
 ) -> Scaled:
-    if np.shape(short_factor) != frequencies.shape:
-        raise ValueError(f"short_factor must have {len(frequencies)} numbers, one for each pair")
+    for name, factors in ("short_factor", short_factor), ("long_factor", long_factor):
+        if np.shape(factors) != frequencies.shape:
+            raise ValueError(f"{name} must have {len(frequencies)} numbers, one for each pair")
     gain = math.sqrt(1 + math.log(max(factor, 1), max(original_max_position_embeddings, 2)))
-    return frequencies / np.asarray(short_factor), attention_factor or gain
+    return frequencies / np.array([short_factor, long_factor]), attention_factor or gain
 
 
 _SCALINGS: Mapping[str, Callable[..., Scaled]] = {

@@ -25,6 +25,8 @@ class Step:
     slots: Tensor  # int32 [B], each sequence's place in the caches; a negative one is padding
     past_lens: Tensor  # int32 [B], the tokens that its slot holds; 0 starts it afresh
     block_tables: Tensor | None = None  # int32 [slots, N], if keys and values are paged
+    # [T], with LongRoPE: the positions, plus the model's `short_context` in a sequence past that.
+    rotary_rows: Tensor | None = None
     # Attends in place of the kernel, from (the attention part, its queries, this step).
     attend_with_mask: Callable[..., Tensor] | None = None
 

@@ -80,7 +80,9 @@ def test_a_cached_prefix_hides_no_prompt_logprobs(llm):
     assert len(results[0].prompt_logprobs) == len(IDS) and results == cold(llm, [IDS], params)
 
 
-def test_endings_are_scored_after_one_reading_of_their_context(llm):
+@pytest.mark.parametrize("kind", ["llama", "nemotron_h"])
+def test_endings_are_scored_after_one_reading_of_their_context(folder_of, kind):
+    llm = LLM(folder_of(kind))
     llm.max_num_batched_tokens, start = 32, len(IDS) + 1
     prompts = [[*IDS, 1, first, 2, 3] for first in range(8)]
     params, results = replace(EXACT, max_tokens=0, prompt_logprobs=1), []
@@ -92,7 +94,9 @@ def test_endings_are_scored_after_one_reading_of_their_context(llm):
     assert llm.generate([1, 2], past_the_end)[0].prompt_logprobs == [None, None]
 
 
-def test_prefixes_are_shared_only_under_one_salt(llm):
+@pytest.mark.parametrize("kind", ["llama", "nemotron_h"])
+def test_prefixes_are_shared_only_under_one_salt(folder_of, kind):
+    llm = LLM(folder_of(kind))
     salts = [None, "a", "b", "", "a", None]
     results = llm.generate([IDS] * len(salts), [replace(EXACT, cache_salt=salt) for salt in salts])
     assert [result.num_cached_tokens // BLOCK_SIZE for result in results] == [0, 0, 0, 0, 4, 4]
@@ -106,12 +110,6 @@ def test_turning_it_off_still_reads_a_prompt_once_for_all_its_completions(llm):
     for llm.max_num_seqs in 8, 1:
         read = tokens_read(llm, lambda: llm.generate(prompt, replace(LONG, n=4, max_tokens=1)))
         assert read == len(prompt) + 3
-
-
-def test_mamba_models_go_without(folder_of):
-    llm = LLM(folder_of("nemotron_h"))
-    results = llm.generate([IDS, IDS], replace(EXACT, n=2))
-    assert results[0] == results[1] and results[1].num_cached_tokens == 0
 
 
 def test_blocks_do_not_outlive_their_weights(llm):

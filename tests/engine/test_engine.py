@@ -188,7 +188,7 @@ def test_a_storm(folder_of, kind, drafts, draft_kind, actions):
 
     assert not expected and blocks_held(engine) == 0
     assert all(seen[event] for event in ["stop", "length", "abort", "error", "set aside"]), seen
-    assert bool(seen["cached"]) == (kind != "nemotron_h")
+    assert seen["cached"]
     assert bool(seen["accepted drafts"]) == bool(drafts)
 
 

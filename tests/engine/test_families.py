@@ -1,12 +1,14 @@
 """Every family of transformers against transformers. A new family needs a row in `ROWS`."""
 
+from dataclasses import replace
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 
 from fastdeploy import LLM, SamplingParams
-from fastdeploy.models import load_pretrained
+from fastdeploy.models import InferenceParams, load_pretrained
 from tests.distributed.launch import call_on_ranks
 from tests.emulator.device import emulated_llm
 
@@ -202,12 +204,64 @@ def test_on_two_ranks(saved):
         assert_matches(result, theirs)
 
 
-@pytest.mark.parametrize("row", ["phi3 longrope"])
-def test_longrope_ends_at_its_original_context(saved):
-    with pytest.raises(ValueError, match="90"):
-        LLM(saved[0]).generate(PROMPT * 2, PARAMS)
-    with pytest.raises(ValueError, match=r"position_ids must lie in \[0, 90\)"):
-        load_pretrained(saved[0])(paddle.to_tensor([PROMPT * 2]))
+with_longrope = pytest.mark.parametrize("row", ["phi3 longrope"])
+# The original context is 90 tokens. These stay short, grow past it, or start past it.
+AROUND_90 = [(PROMPT * 2)[:length] for length in (70, 87, 90, 91, 140)]
+
+
+def assert_matches_at_its_length(result, theirs):
+    """Each token's logits are those of a fresh reading of all that was known before it."""
+    import torch
+
+    prompt, ids = result.prompt, torch.tensor([result.prompt + result.outputs.token_ids])
+    rows = [theirs(ids[:, : len(prompt)]).logits[0]]
+    rows += [theirs(ids[:, :end]).logits[0, -1:] for end in range(len(prompt) + 1, ids.shape[1])]
+    expected = torch.cat(rows).log_softmax(-1).gather(1, ids.T[1:])[:, 0]
+    np.testing.assert_allclose(scores_of(result), expected, rtol=0, atol=5e-4)
+
+
+@with_longrope
+def test_longrope_past_its_original_context(saved):
+    folder, theirs = saved
+    results = LLM(folder, max_num_batched_tokens=50).generate(AROUND_90, PARAMS)
+    for result in results:
+        assert_matches_at_its_length(result, theirs)
+    drafting = LLM(folder, draft_model=folder)
+    assert [drafting.generate(prompt, PARAMS)[0] for prompt in AROUND_90] == results
+
+
+@with_longrope
+def test_longropes_two_forms_share_no_prefix(saved):
+    llm, params = LLM(saved[0]), replace(PARAMS, prompt_logprobs=None)
+    short, long = AROUND_90[0], AROUND_90[-1]
+    results = [llm.generate(prompt, params)[0] for prompt in (short, long, short, long)]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 64, 128]
+    assert results[:2] == results[2:]
+
+
+@with_longrope
+def test_longropes_two_forms_in_one_graph(saved):
+    folder, theirs = saved
+    llm = emulated_llm(folder, "small", dtype="float32")
+    for result in llm.generate([PROMPT[:3], AROUND_90[1]], PARAMS):
+        assert_matches_at_its_length(result, theirs)
+
+
+@with_longrope
+def test_longrope_in_a_paddle_model(saved, oracle):
+    (folder, theirs), ids = saved, paddle.to_tensor([PROMPT * 2])
+    model, cache = load_pretrained(folder), InferenceParams(1, 140)
+    expected = oracle.logits(theirs, ids.numpy())
+    parts = [model(ids[:, :91], inference_params=cache)]
+    cache.sequence_len_offset = 91
+    parts.append(model(ids[:, 91:], inference_params=cache))
+    np.testing.assert_allclose(paddle.concat(parts, 1).numpy(), expected, rtol=0, atol=5e-4)
+
+    cache.sequence_len_offset = 0
+    model(ids[:, :90], inference_params=cache)
+    cache.sequence_len_offset = 90
+    with pytest.raises(ValueError, match="past 90 tokens LongRoPE gives the cached ones other"):
+        model(ids[:, 90:91], inference_params=cache)
 
 
 def test_the_text_model_beside_a_vision_tower(oracle, tmp_path):

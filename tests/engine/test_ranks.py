@@ -64,6 +64,19 @@ def test_every_rank_gives_one_ranks_tokens(folders, kind, size):
         assert got.top == pytest.approx(wanted.top, abs=1e-4)
 
 
+def chat_twice(folder):
+    llm, params, prompt = split(folder), replace(BASE, logprobs=1), list(range(1, 100))
+    (first,) = llm.generate(prompt, params)
+    prompts = [[*prompt, *first.outputs.token_ids, 5], [*prompt[:-5], 7]]
+    results, llm.enable_prefix_caching = llm.generate(prompts, params), False
+    assert results == llm.generate(prompts, params)
+    return [result.num_cached_tokens for result in results]
+
+
+def test_every_rank_goes_on_from_its_share_of_a_saved_state(folders):
+    assert call_on_ranks(chat_twice, folders["nemotron_h"], size=2) == [[106, 80]] * 2
+
+
 def disagree(folder):
     llm, rank = split(folder), dist.get_rank()
     expected = llm.generate("a", BASE)
