@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -129,7 +130,7 @@ class Cache:
         )
 
 
-def _states_of(model: Model) -> list[tuple[int, int]]:
+def _states_of(model: Model) -> list[tuple[Any, int]]:
     """Each recurrent state's layer and its index there. Without blocks, all else is empty."""
     return [
         (layer, index)

@@ -22,7 +22,7 @@ from ._batch import pack, rounded
 from ._blocks import blocks_for
 from ._limits import Limits
 from ._outputs import TokenLogprobs
-from ._sampler import Draw, draw_tokens, options_of, score_tokens
+from ._sampler import Draw, common_top_k, draw_tokens, options_of, score_tokens
 from ._scheduler import Chunk
 from ._staging import Staging
 
@@ -33,7 +33,9 @@ _TOKENS_IN_A_TABLE = 4096
 _MOST_GRAPHS = 32
 
 
-def _forward(model: Model, caches: Caches, ids: Tensor, **given: Tensor) -> tuple[Tensor, ...]:
+def _forward(
+    model: Model, caches: Caches, top_k: int | None, ids: Tensor, **given: Tensor
+) -> tuple[Tensor, ...]:
     """The hidden states, and if any token is drawn, the logits and the tokens."""
     names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
     step = Step(
@@ -46,7 +48,7 @@ def _forward(model: Model, caches: Caches, ids: Tensor, **given: Tensor) -> tupl
         lengths, *rest = map(given.pop, ["lengths", "prefills", "row_owners", "first_rows"])
         rows = rebuild_padding(hidden, step.cu_seqlens, lengths, step.past_lens, *rest, None, False)  # type: ignore[call-arg]
     logits = model.logits(rows)
-    return hidden, logits, draw_tokens(model, logits, **given)
+    return hidden, logits, draw_tokens(model, logits, top_k, **given)
 
 
 @dataclass(slots=True)
@@ -83,8 +85,9 @@ class Runner:
             and not (limits.enforce_eager or checks_contents)
         )
         self._table_width = rounded(blocks_for(min(model.max_sequence_length, _TOKENS_IN_A_TABLE)))
-        self._programs: dict[tuple[str, ...], Any] = {}  # by the names of their inputs
-        self._graphs: dict[int, tuple[Any, ...]] = {}  # the least recently used first
+        self._has_top_k_kernel = self._device.is_gpu and model.ranks.size == 1
+        self._programs: dict[tuple[Any, ...], Any] = {}  # by `top_k`, and their inputs' names
+        self._graphs: dict[Any, tuple[Any, ...]] = {}  # the least recently used first
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
         counts = [chunk.num_draws for chunk in chunks]
@@ -123,31 +126,33 @@ class Runner:
             height = rounded(len(draws)) if uses_graph else len(draws)
             fields = options_of(draws, height, self.model.vocab_size) | fields
         inputs = self._staging.send(fields)
+        top_k = common_top_k(draws) if draws and self._has_top_k_kernel else None
         if uses_graph:
-            tensors = self._replay(inputs)
+            tensors = self._replay(inputs, top_k)
         elif uses_only_our_ops:
-            tensors = self._device.runtime.run(self._program(inputs), (*inputs.values(),))
+            tensors = self._device.runtime.run(self._program(inputs, top_k), (*inputs.values(),))
         else:
-            tensors = self._forward(**inputs)
+            tensors = self._forward(top_k, **inputs)
         return tensors, self._staging.fetch(tensors[2] if draws else None, len(draws))
 
-    def _program(self, inputs: dict[str, Tensor]) -> Any:
-        if (names := (*inputs,)) not in self._programs:
-            self._programs[names] = record(self._device.runtime, self._forward, names)
-        return self._programs[names]
+    def _program(self, inputs: dict[str, Tensor], top_k: int | None) -> Any:
+        if (key := (top_k, *inputs)) not in self._programs:
+            forward = functools.partial(self._forward, top_k)
+            self._programs[key] = record(self._device.runtime, forward, [*inputs])
+        return self._programs[key]
 
-    def _replay(self, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+    def _replay(self, inputs: dict[str, Tensor], top_k: int | None) -> Sequence[Tensor]:
         """The first step of a shape runs op by op, and leaves its memory to the graph."""
-        if known := self._graphs.pop(id(inputs), None):
+        if known := self._graphs.pop(key := (id(inputs), top_k), None):
             graph, results, _ = known
             graph.replay()
         else:
-            graph = self._device.runtime.prepare(self._program(inputs), (*inputs.values(),))
+            graph = self._device.runtime.prepare(self._program(inputs, top_k), (*inputs.values(),))
             results = graph.run()
             graph.capture()
             if len(self._graphs) == _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-        self._graphs[id(inputs)] = graph, results, inputs  # which keeps that id in use
+        self._graphs[key] = graph, results, inputs  # which keeps that id in use
         return results
 
     def _score_draws(

@@ -23,6 +23,7 @@ from .params import PER_ROW
 # The columns of the fields "reals" and "integers". The lengths go only with "token_ids".
 _REALS, _INTEGERS = PER_ROW[float], ["seed", "position", *PER_ROW[int]]
 _LENGTHS = ["prompt_lens", "output_lens"]
+_SMALL_TOP_K = range(1, 129)  # see csrc/ops/sampling/gpu_top_k.cuh
 
 
 class Draw(NamedTuple):
@@ -74,13 +75,28 @@ def options_of(draws: abc.Sequence[Draw], height: int, vocab_size: int) -> Field
     return fields
 
 
+def common_top_k(draws: abc.Sequence[Draw]) -> int | None:
+    """A GPU has a quicker kernel for a small `top_k` that is one number, if nothing edits a row."""
+    requests = [draw.sequence.request for draw in draws]
+    if any(each.needs_history or each.needs_bias or each.needs_mask for each in requests):
+        return None
+    first, *others = {int(each.params.top_k) for each in requests}
+    return first if first in _SMALL_TOP_K and not others else None
+
+
 def draw_tokens(
-    model: Model, logits: Tensor, reals: Tensor, integers: Tensor, **lists: Tensor
+    model: Model,
+    logits: Tensor,
+    top_k: int | None,
+    reals: Tensor,
+    integers: Tensor,
+    **lists: Tensor,
 ) -> Tensor:
     """`logits` has this rank's columns, and the rest is `options_of` them. A dead row gives -1."""
     names = _INTEGERS + _LENGTHS * ("token_ids" in lists)
     options = {name: columns(reals, column) for column, name in enumerate(_REALS)}
     options |= {name: columns(integers, column) for column, name in enumerate(names)}
+    options["top_k"] = top_k or options["top_k"]
     return model.ranks.sample(logits, model.vocab_size, options | lists)
 
 

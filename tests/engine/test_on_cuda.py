@@ -9,6 +9,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
+from fastdeploy.devices import _ranks
 from fastdeploy.engine._batch import pack
 from fastdeploy.network import Model, _mixer
 from fastdeploy.ops.gpu import rebuild_padding
@@ -171,6 +172,18 @@ def test_a_steady_step_is_one_graph_and_one_sync(kind, batch, folder_of):
             assert len(engine.step()) == batch
         wanted = {"graph_launches": 1, "syncs": 1, "copies": 2, "launches": 0, "allocations": 0}
         assert {name: counts[name] for name in wanted} == wanted
+
+
+def test_a_top_k_that_all_share_is_a_number_and_has_its_own_graph(tmp_path):
+    """The vocabulary is wide enough for the kernel that takes only a number."""
+    oracle.random_model("llama", vocab_size=2200, num_hidden_layers=1).save_pretrained(tmp_path)
+    llm, cpu = emulated_llm(tmp_path, "small"), LLM(tmp_path, framework="numpy")
+    with mock.patch.object(_ranks, "sample", wraps=_ranks.sample) as sample:
+        for top_ks in [2, 2], [8, 8], [2, 8], [0, 0]:
+            params = [replace(SHORT, top_k=k, temperature=3) for k in top_ks]
+            assert llm.generate([[1], [2]], params) == cpu.generate([[1], [2]], params)
+    given = [call.kwargs["top_k"] for call in sample.call_args_list]
+    assert {k for k in given if isinstance(k, int)} == {2, 8}
 
 
 def test_a_sequence_that_outgrows_its_graphs_table(folder_of):
