@@ -53,7 +53,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
         return self.from_string(_Rewriter().visit(self.parse(source)).set_environment(self))
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             args = _listed(method.__name__, args)
@@ -74,7 +74,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _measured(super().call_binop(context, operator, left, right))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, size = [], 0
         for piece in pieces:
             TEMPLATE_VALUE.check(_NAME, size := size + len(piece))

@@ -184,7 +184,7 @@ def _check_objects(root: Schema, parts: list[Schema], can_start: Callable[[Schem
 def _fit_numbers(schema: Schema) -> None:
     """Bounds move inward, so whatever is written still fits the schema as it was given."""
     for key, inward in _INWARD.items():
-        if type(bound := schema.get(key)) not in (int, float):
+        if not isinstance(bound := schema.get(key), int | float) or isinstance(bound, bool):
             continue
         if bound * inward > _LARGEST:
             raise ValueError(f"{key} is {bound}, but only numbers that fit int64 can be written")

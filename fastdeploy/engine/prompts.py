@@ -66,8 +66,8 @@ class PromptReader:
         self.tokenizer: Any = checkpoint and checkpoint.tokenizer
         ends = checkpoint.eos_token_ids() if checkpoint else ()
         self.eos_token_ids = tuple(token for token in ends if token < self.vocab_size)
-        ends = checkpoint.all_end_ids() if checkpoint else ()
-        self._all_end_ids = [token for token in ends if token < self.vocab_size]
+        all_ends = checkpoint.all_end_ids() if checkpoint else ()
+        self._all_end_ids = [token for token in all_ends if token < self.vocab_size]
         self._chat_template = checkpoint.chat_template() if checkpoint else None
         self.uses_generation_config = use_generation_config
         self.defaults = Defaults({}, self.vocab_size, "")
