@@ -18,7 +18,7 @@ _FIRST_TOKENS, _FIRST_SLOTS = 4096, 8
 # A GPU's takes no more than this beyond what the running requests could fill.
 _MOST_SPARE_TOKENS = 1 << 18
 # Two states are saved for each running sequence, and at least for this many. But past the first two
-# they take no more than these bytes on the CPU, or this part of a GPU's cache.
+# they take no more than these bytes on the CPU, or this part of the room that a GPU has left.
 _FEWEST_CHATS, _SAVED_BYTES, _SAVED_PART = 8, 1 << 30, 0.25
 
 
@@ -107,7 +107,10 @@ class Cache:
 
     def _count_saved(self) -> int:
         model, limits = self.models[0], self._limits
-        room = self._room_on_gpu() * _SAVED_PART if model.device.is_gpu else _SAVED_BYTES
+        room: float = _SAVED_BYTES
+        if model.device.is_gpu:
+            needed = self._bytes_of(self.num_slots, blocks_for(limits.cache_tokens or 0))
+            room = (self._room_on_gpu() - needed) * _SAVED_PART
         wanted = 2 * max(limits.max_num_seqs, _FEWEST_CHATS)
         return model.ranks.least(min(wanted, max(int(room) // self._bytes_of(1, 0), 2)))
 

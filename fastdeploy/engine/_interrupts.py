@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` adds enums, at many times the cost
 import threading
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,8 +18,10 @@ class _Postponed:
     leave it in place for another signal, and it then passes that one on."""
 
     def __init__(self) -> None:
-        handlers = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
-        self.handlers = {number: handler for number, handler in handlers if callable(handler)}
+        handlers = list(map(_signal.getsignal, _SIGNALS))
+        self.handlers = dict(
+            compress(zip(_SIGNALS, handlers, strict=True), map(callable, handlers))
+        )
         self.is_holding = True
         self.held: list[tuple[int, Any]] = []
 

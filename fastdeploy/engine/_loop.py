@@ -28,6 +28,8 @@ from ._scheduler import Chunk, Scheduler
 from ._weights import Weights
 from .prompts import PromptReader
 
+_NO_SCORES = "its prompt cannot be scored, since the logits hold a NaN"
+
 
 class Loop:
     """Only `advance` changes a request or the cache, in one thread at a time. `add` and `abort`
@@ -180,18 +182,15 @@ class Loop:
     def _commit(self, chunks: list[Chunk], outcomes: list[Outcome]) -> None:
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             sequence, request = chunk.sequence, chunk.sequence.request
-            request.num_read = max(request.num_read, min(chunk.end, sequence.prompt_len))
-            request.prompt_logprobs += outcome.prompt_logprobs
-            if any(math.isnan(score.logprob) for score in outcome.prompt_logprobs):
-                self._end(
-                    request, "error", "its prompt cannot be scored, since the logits hold a NaN"
-                )
-                continue
+            if chunk.start < sequence.prompt_len:
+                request.num_read = max(request.num_read, min(chunk.end, sequence.prompt_len))
+                request.prompt_logprobs += outcome.prompt_logprobs
+                if any(math.isnan(score.logprob) for score in outcome.prompt_logprobs):
+                    self._end(request, "error", _NO_SCORES)
+                    continue
             accepted = _add_tokens(chunk, outcome)
-            # A draft model has not read its own last draft.
-            sequence.lease.draft_lag = int(
-                bool(self._draft_models) and 0 < accepted == len(chunk.drafts)
-            )
+            if self._draft_models:  # it has not read its own last draft
+                sequence.lease.draft_lag = int(0 < accepted == len(chunk.drafts))
             self.scheduler.advance(sequence, chunk.end + accepted)
             if not request.max_tokens and not sequence.num_unread:
                 sequence.finish("length")
@@ -212,8 +211,9 @@ class Loop:
 
     def _report(self, sequence: Sequence) -> None:
         sequence.send_news()
-        if sequence.finish_reason:
-            self.scheduler.remove(sequence)
+        if not sequence.finish_reason:
+            return
+        self.scheduler.remove(sequence)
         if sequence.request.is_finished:
             del self._requests[sequence.request.id]
             sequence.request.sequences = []  # a cycle, which would wait for the collector

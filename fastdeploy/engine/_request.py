@@ -157,7 +157,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_unread == 1 and self.num_new > 0
+        return len(self.tokens) - 1 == self.lease.num_computed >= self.prompt_len
 
     def add(self, token: int, logprobs: TokenLogprobs | None) -> None:
         if token < 0:

@@ -38,9 +38,8 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """The hidden states, and if any token is drawn, the logits and the tokens."""
     names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
-    step = Step(
-        model.device, caches, *map(given.pop, names), rotary_rows=given.pop("rotary_rows", None)
-    )
+    step = Step(model.device, caches, *map(given.pop, names))
+    step.rotary_rows = given.pop("rotary_rows", None)
     rows = hidden = model.hidden_states(ids, step)
     if not given:
         return (hidden,)

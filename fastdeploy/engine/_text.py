@@ -50,6 +50,8 @@ class Detokenizer:
 
     def _read(self, text: str) -> str:
         known, self._read_text = self._read_text, text
+        if text.startswith(known):
+            return text[len(known) :]
         return text[len(os.path.commonprefix([text, known])) :]  # noqa: RUF071
 
     def _ends_in_a_part(self, text: str) -> bool:

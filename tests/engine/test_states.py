@@ -82,6 +82,15 @@ def test_the_states_that_are_kept_fit_their_bytes(llm):
     assert cached(llm.generate([[first] * 4 for first in range(5)], once)) == [0, 0, 3, 3, 3]
 
 
+def test_on_a_gpu_they_take_a_part_of_the_free_memory(folder_of):
+    """A state has 5,952 bytes, and a block 2,048."""
+    limits = {"max_num_seqs": 2, "gpu_memory_utilization": 1, "dtype": "float32"}
+    llm = emulated_llm(folder_of("nemotron_h"), "small", **limits)
+    with arrays.settings(free_bytes=(2 + 4 * 3) * 5952):
+        cache = llm.engine()._loop.cache
+    assert (cache.num_saved, cache.num_blocks) == (3, 9 * 5952 // 2048)
+
+
 def test_a_request_that_failed_leaves_no_state(folder_of):
     llm = LLM(folder_of("nemotron_h"), max_num_batched_tokens=4)
     llm.model.embedding.word_embeddings.weight[9] = math.nan
