@@ -204,6 +204,15 @@ def test_on_two_ranks(saved):
         assert_matches(result, theirs)
 
 
+@pytest.mark.parametrize("row", VARIED)
+def test_a_next_turn_goes_on_from_the_cache(saved):
+    llm, params = LLM(saved[0]), replace(PARAMS, prompt_logprobs=None)
+    turn = [*PROMPT, *llm.generate(PROMPT, params)[0].outputs.token_ids, 5]
+    (result,) = llm.generate(turn, params)
+    assert result.num_cached_tokens == len(turn) - 2
+    assert [result] == llm.generate(turn, replace(params, cache_salt="cold"))
+
+
 with_longrope = pytest.mark.parametrize("row", ["phi3 longrope"])
 # The original context is 90 tokens. These stay short, grow past it, or start past it.
 AROUND_90 = [(PROMPT * 2)[:length] for length in (70, 87, 90, 91, 140)]
