@@ -1,5 +1,6 @@
 """A type that the ops and their references share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -21,3 +22,8 @@ class QuantizedWeight(NamedTuple):
     @property
     def bits(self) -> int:
         return self.words.shape[-2]
+
+    def map(self, convert: Callable[[Any], Any]) -> "QuantizedWeight":
+        """With `convert` of each tensor, as in `packed.map(torch.Tensor.cuda)`."""
+        fields: list[Any] = [x if isinstance(x, int | None) else convert(x) for x in self]
+        return QuantizedWeight(*fields)

@@ -128,7 +128,7 @@ class OpTest(unittest.TestCase):
         if isinstance(value, OnCpu):
             return self.backend.put(value.array, on_cpu=True)
         if isinstance(value, QuantizedWeight):
-            return value._make(map(self.put, value))
+            return value.map(self.put)
         return self.backend.put(value) if isinstance(value, np.ndarray) else value
 
     def get(self, result):

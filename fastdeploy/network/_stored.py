@@ -84,7 +84,7 @@ class _Panels(Matrix):
 class _Quantized(Matrix):
     def __init__(self, weight: QuantizedWeight, device: Device, dtype: str) -> None:
         super().__init__(device, dtype)
-        self.stored = _with_tensors(weight, self._place)
+        self.stored = weight.map(self._place)
         self._like = device.empty([1], dtype if device.is_gpu else "float32")
         self._every_id = None
         if device.is_gpu and weight.order is None and weight.out_features <= _MOST_WIDENED_OUTPUTS:
@@ -97,7 +97,7 @@ class _Quantized(Matrix):
         return self._device.wrap(copy)
 
     def source(self) -> QuantizedWeight:
-        return _with_tensors(self.stored, self._device.download)
+        return self.stored.map(self._device.download)
 
     def read(self) -> NDArray[Any]:
         return Levels.unpack(self.source()).values()
@@ -131,10 +131,6 @@ class _Pairs(_Quantized):
         words = self._device.download(self.stored.words)
         pairs = from_panels(words.reshape(*words.shape[:-3], -1, WIDTH), self.stored.out_features)
         return np.ascontiguousarray(pairs).view("bfloat16")[..., : self.stored.in_features]
-
-
-def _with_tensors(weight: QuantizedWeight, convert: Any) -> QuantizedWeight:
-    return weight._make(each if isinstance(each, int | None) else convert(each) for each in weight)
 
 
 def matrix_of(source: NDArray[Any] | QuantizedWeight, device: Device, dtype: str) -> Matrix:

@@ -44,8 +44,7 @@ def moe_experts(
     def product(row: Array, stack: Array | QuantizedWeight, expert: int) -> Array:
         if not isinstance(stack, QuantizedWeight):
             return row.astype(np.float64) @ stack[expert].astype(np.float64).T
-        fields = (each[expert] if isinstance(each, np.ndarray) else each for each in stack)
-        return quantized_linear(row, stack._make(fields), round_x=round_x)
+        return quantized_linear(row, stack.map(lambda each: each[expert]), round_x=round_x)
 
     out = np.zeros(x.shape) if addend is None else addend.astype(np.float64)
     for (token, choice), expert in np.ndenumerate(experts):

@@ -36,7 +36,7 @@ def quantize_weight(
     weight: Array, bits: int = 4, group_size: int = 32, *, transposed: bool = False
 ) -> QuantizedWeight:
     weight = (weight.T if transposed else weight).astype(np.float32)
-    padded = _padded(weight, 32, 32)
+    (inputs, outputs), padded = weight.shape, _padded(weight, 32, 32)
     groups = [padded[at : at + group_size] for at in range(0, len(padded), group_size)]
     with np.errstate(all="ignore"):
         levels, scales = zip(*(_quantize_group(each, bits) for each in groups), strict=True)
@@ -45,7 +45,7 @@ def quantize_weight(
     words = np.bitwise_or.reduce(fields << _shifts(bits)[:, None, None], 2).transpose(2, 0, 1, 3)
     by_panel = np.reshape(scales, (-1, panels, 32)).swapaxes(0, 1).astype(ml_dtypes.bfloat16)
     return QuantizedWeight(
-        words.copy().view(np.int32), by_panel.copy(), None, None, *weight.shape, group_size
+        words.copy().view(np.int32), by_panel.copy(), None, None, inputs, outputs, group_size
     )
 
 

@@ -47,7 +47,7 @@ class Quantize(OpTest):
             restored = reference.dequantize_weight(
                 self.check(quantize_weight, layout(weight), bits)
             )
-            self.assertTrue((abs(restored - weight) <= sizes * 2.5 / 2**bits + 4e-36).all())
+            self.assertTrue((abs(restored - weight) <= sizes / 2**bits * 2.5 + 4e-36).all())
 
     @on_backends("numpy")
     def test_it_is_closer_than_scaling_by_the_peak(self):
