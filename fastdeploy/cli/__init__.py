@@ -5,14 +5,16 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from . import _chat, _generate, _info, _terminal
+from . import _batch, _chat, _generate, _info, _serve, _terminal
+
+_COMMANDS = {"info": _info, "generate": _generate, "chat": _chat, "serve": _serve, "batch": _batch}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     _terminal.plug_closed_streams()
     parser = _terminal.Parser(prog="python -m fastdeploy")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in ("info", _info), ("generate", _generate), ("chat", _chat):
+    for name, command in _COMMANDS.items():
         commands.add_parser(name, add_help=False, help=command.__doc__).set_defaults(
             run=command.run
         )

@@ -26,12 +26,16 @@ def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def read_lines(path: str) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, after a name that says where it stands. "-" is the input."""
+def read_lines(path: str, passes_faults: bool = False) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after a name that says where it stands. "-" is the input.
+
+    With `passes_faults`, one bad line does not end the reading. A long one comes cut, and bytes
+    that are not UTF-8 come as lone surrogates.
+    """
     name, number, pending = name_of(path), 1, io.StringIO()
     with contextlib.ExitStack() as stack:
         stream = standard_input().buffer if path == "-" else stack.enter_context(open(path, "rb"))
-        for text in _decode(stream, name):
+        for text in _decode(stream, name, passes_faults):
             # Not splitlines(), which also breaks at characters that may be a part of a prompt.
             for index, piece in enumerate(text.split("\n")):
                 if index:
@@ -40,22 +44,24 @@ def read_lines(path: str) -> Iterator[tuple[str, str]]:
                     if line.strip():
                         yield f"line {number} of {name}", line
                     number, pending = number + 1, io.StringIO()
-                pending.write(piece)
-                if pending.tell() > MOST_LINE_CHARS:
+                if pending.tell() <= MOST_LINE_CHARS:
+                    pending.write(piece)
+                if pending.tell() > MOST_LINE_CHARS and not passes_faults:
                     raise ValueError(
                         f"line {number} of {name} is too long: "
                         f"a line may have {MOST_LINE_CHARS:,} characters at most"
                     )
 
 
-def _decode(stream: Any, name: str) -> Iterator[str]:
+def _decode(stream: Any, name: str, passes_faults: bool) -> Iterator[str]:
     """Pieces of the text, with every line ending as a line feed, and one after the last line."""
     data = stream.read1(_CHUNK)
     # A pipe may deliver a part of a mark.
     while data and any(mark.startswith(data) for mark in _MARKS) and (more := stream.read1(_CHUNK)):
         data += more
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    characters = codecs.getincrementaldecoder(encoding)()
+    lenient = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    characters = codecs.getincrementaldecoder(encoding)(lenient if passes_faults else "strict")
     endings, number = io.IncrementalNewlineDecoder(None, translate=True), 1
     while True:
         try:
@@ -66,7 +72,8 @@ def _decode(stream: Any, name: str) -> Iterator[str]:
             raise ValueError(
                 f"line {number} of {name} is not {encoding}: save it as UTF-8"
             ) from None
-        if "\0" in text:
+        # A zero at the very start shows UTF-16 without a mark.
+        if "\0" in (text[: 2 * (number == 1)] if passes_faults else text):
             raise ValueError(f"{name} holds a zero byte, so it is not text: save it as UTF-8")
         if not data:
             yield text + "\n"

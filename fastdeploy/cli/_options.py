@@ -1,4 +1,4 @@
-"""The flags that `generate` and `chat` share. Most are named after an argument in Python."""
+"""The flags that the commands share. Most are named after an argument in Python."""
 
 from __future__ import annotations
 
@@ -97,7 +97,11 @@ _ENGINE: Flags = {
     "framework": {"choices": ["paddle", "torch", "numpy"], "help": "default: numpy on one CPU"},
     "device": {"help": "cpu, cuda or cuda:N"},
     "dtype": {"choices": ["auto", "float32", "float16", "bfloat16"]},
-    "max_num_seqs": {"type": int, "help": "sequences that run at once (default 8)"},
+    "max_num_seqs": {
+        "type": int,
+        "default": 8,
+        "help": "sequences that run at once (default %(default)s)",
+    },
     "max_num_batched_tokens": {"type": int, "help": "the most tokens in a step"},
     "num_cache_tokens": {"type": int, "help": "the most tokens that the cache holds"},
     "enable_prefix_caching": {
@@ -144,14 +148,19 @@ def _sampling_flags(left_out: Collection[str]) -> Flags:
 
 
 def model_parser(command: str, description: str | None, left_out: Collection[str] = ()) -> Parser:
+    sampling = _sampling_flags(left_out)
+    parser = engine_parser(command, description, sampling=sampling)
+    parser.set_defaults(sampling_names=list(sampling))
+    return parser
+
+
+def engine_parser(command: str, description: str | None, **more_groups: Flags) -> Parser:
     parser = Parser(f"python -m fastdeploy {command}", description=description)
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    sampling = _sampling_flags(left_out)
-    for title, flags in ("sampling", sampling), ("conversations", _TEMPLATE), ("model", _ENGINE):
+    for title, flags in (more_groups | {"conversations": _TEMPLATE, "model": _ENGINE}).items():
         group = parser.add_argument_group(title)
         for name, settings in flags.items():
             group.add_argument("--" + name.replace("_", "-"), **settings)
-    parser.set_defaults(sampling_names=list(sampling))
     return parser
 
 

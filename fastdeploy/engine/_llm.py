@@ -131,6 +131,11 @@ class LLM:
         self.tokenizer = self._reader.tokenizer
 
     @property
+    def reader(self) -> PromptReader:
+        """For the project's server, which checks a request before any engine sees it."""
+        return self._reader
+
+    @property
     def model(self) -> Any:
         """The `GPTModel` or `MambaModel`. A change to it counts from the next call.
 
