@@ -5,7 +5,7 @@ import pytest
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file shares its fixtures, and all tests on ranks share one launch of four processes."""
+    """A file shares its fixtures. So do all tests on ranks, and all tests of the server."""
     for item in items:
-        is_on_ranks = item.path.parent.name == "distributed"
-        item.add_marker(pytest.mark.xdist_group("ranks" if is_on_ranks else item.path.stem))
+        group = {"distributed": "ranks", "server": "server"}.get(item.path.parent.name)
+        item.add_marker(pytest.mark.xdist_group(group or item.path.stem))

@@ -37,6 +37,8 @@ class Completion(Exchange):
         if request.echo and request.logprobs is not None:
             options["prompt_logprobs"] = request.logprobs
             self.goes_by_steps = False  # the prompt's scores come with the result
+        elif request.max_tokens == 0:  # the library allows that only to score, so we score nothing
+            options["prompt_logprobs_from"] = max(map(len, self.prompts))
         self.params = model.params(options, self.prompts)
         self._echoes = request.echo
         self._texts = [p if isinstance(p, str) else model.tokenizer.decode(p, False) for p in given]
