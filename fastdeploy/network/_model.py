@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 from .._binding import Tensor, dlpack
 from .._checks import check_choice, check_int
 from ..devices import Device, dtype_of
+from ..ops.gpu import QuantizedWeight
 from ..ops.gpu.for_layers import rescale
 from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
 from ._experts import MixtureOfExperts
-from ._matrices import Matrix
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
-from ._rotary import Rotary, position_limit
+from ._rotary import LongRotary, Rotary
 from ._step import Caches, Step
+from ._stored import matrix_of
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
 # By their symbols in a model's layout.
@@ -76,21 +77,29 @@ class ModelSpec:
         ]
 
     @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, all tokens of a sequence that is longer than this have other angles."""
+        scaling = self.rope_scaling if self.position_embedding_type == "rope" else None
+        is_long = scaling and scaling.get("rope_type") == "longrope"
+        return scaling.get("original_max_position_embeddings") if scaling and is_long else None
+
+    @property
     def position_limit(self) -> float:
         """Positions from this one on have no right embedding or angles."""
-        if self.position_embedding_type == "learned_absolute" and self.pre_process:
-            return self.max_sequence_length
-        return position_limit(self.rope_scaling)
+        is_learned = self.position_embedding_type == "learned_absolute" and self.pre_process
+        return self.max_sequence_length if is_learned or self.short_context else math.inf
 
     def rotaries(self) -> dict[str, Rotary]:
         """By the `rotary_kind` of the attention that uses each."""
         if self.position_embedding_type != "rope":
             return {}
         width = int(attention_head_dim(self.config) * self.config.rotary_percent)
-        kinds = {"full": Rotary(width, self.rotary_base, self.rope_scaling)}
+        full, short = (width, self.rotary_base, self.rope_scaling), self.short_context
+        kinds = {
+            "full": LongRotary(*full, short, self.max_sequence_length) if short else Rotary(*full)
+        }
         if base := self.config.windowed_rotary_base:
             kinds["windowed"] = Rotary(width, base, None)
-        check_int("max_sequence_length", self.max_sequence_length, 1, self.position_limit)
         return kinds
 
     def _can_split(self, size: int) -> bool:
@@ -168,8 +177,8 @@ class Model(Part):
             for leaf, weight in getattr(part, "weights", {}).items():
                 yield f"{path}.{leaf}", part, leaf, weight
 
-    def load(self, device: Device, read: Callable[[str], NDArray[Any]]) -> None:
-        """`read(name)` gives this rank's share of a weight, in any float dtype."""
+    def load(self, device: Device, read: Callable[[str], NDArray[Any] | QuantizedWeight]) -> None:
+        """`read(name)` gives this rank's share of a weight, in any float dtype or quantized."""
         self.device = device
 
         def load_one(name: str, part: Part, leaf: str, weight: Weight) -> None:
@@ -193,10 +202,14 @@ class Model(Part):
         }
 
 
-def prepared(array: NDArray[Any], device: Device, dtype: str, output_axis: int | None) -> Any:
+def prepared(
+    array: NDArray[Any] | QuantizedWeight, device: Device, dtype: str, output_axis: int | None
+) -> Any:
+    if isinstance(array, QuantizedWeight):
+        return matrix_of(array, device, dtype)
     if output_axis is None:
         return device.upload(array, dtype)
-    return Matrix(array.T if output_axis == 1 else array, device, dtype)
+    return matrix_of(array.T if output_axis == 1 else array, device, dtype)
 
 
 def _read(held: Any, device: Device, output_axis: int | None) -> NDArray[Any]:
