@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ def shim(prefix: Path, source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
-    """A Llama checkpoint in "float16" or "bfloat16", with no tokenizer."""
+def write_gguf(checkpoint: Path, path: Path, dtype: str, with_tokenizer: bool = False) -> None:
+    """A Llama checkpoint in "float16" or "bfloat16". Only llama-server needs the tokenizer."""
     import gguf
 
     from fastdeploy._tensor_files import TensorFiles
@@ -34,7 +35,9 @@ def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
     config = json.loads((checkpoint / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2" if with_tokenizer else "none")
+    if with_tokenizer:
+        _add_smollm_tokenizer(writer, checkpoint)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -62,6 +65,18 @@ def write_gguf(checkpoint: Path, path: Path, dtype: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_smollm_tokenizer(writer: Any, checkpoint: Path) -> None:
+    import gguf
+
+    pipeline = json.loads((checkpoint / "tokenizer.json").read_bytes())
+    ids, added = pipeline["model"]["vocab"], {token["id"] for token in pipeline["added_tokens"]}
+    kinds = gguf.TokenType.NORMAL, gguf.TokenType.CONTROL
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types([kinds[number in added] for number in range(len(ids))])
+    gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer)
 
 
 class Model:
