@@ -1,6 +1,7 @@
 """The server against the library and llama-server, and in a crowd: python -m benchmarks.server.
 
-The servers, the library and the clients all run on the same `--threads` cores.
+The servers, the library and the clients all run on the same `--threads` cores. Only the crowd's
+clients may use the others.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ from fastdeploy._binding import dlpack
 
 CLIENTS, PROMPT_TOKENS = 16, 32
 CROWD, ENDINGS, ENDING_TOKENS = 500, 8, 8
+FILLING_ROUNDS = 4096 // (CLIENTS * PROMPT_TOKENS)
+ALL_CORES = sorted(os.sched_getaffinity(0))
 GREEDY = {"temperature": 0, "top_k": 1, "ignore_eos": True}
 
 
@@ -155,13 +158,20 @@ def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
             has_ended = True
         await watching
 
-    has_ended = False
+    # The cache is reserved at once, but counts as memory only when it has been written.
+    for _ in range(FILLING_ROUNDS):
+        serve_clients(port, 1)
+    has_ended, cores = False, os.sched_getaffinity(0)
+    os.sched_setaffinity(0, ALL_CORES)
     asyncio.run(run())
+    os.sched_setaffinity(0, cores)
     sizes[4:] = [resident_megabytes(port)]
     work = f"{CROWD} clients at once, for {args.requests:,} requests"
     yield row(work, f"{statuses[200]:,} answered, {statuses[429]:,} refused with 429", "no other")
     yield row("Its memory after each fifth", ", ".join(f"{s:.0f}" for s in sizes) + " MB", "flat")
-    measured = f"{median(delays):.0f} ms, and {max(delays):.0f} at most"
+    measured = "{:.0f} ms, 99% within {:.0f}, and {:.0f} at most".format(
+        *np.percentile(delays, [50, 99, 100])
+    )
     yield row("`/health` meanwhile", measured, "100 ms")
 
 
@@ -196,7 +206,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=1000, help="before the endings")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    os.sched_setaffinity(0, ALL_CORES[: args.threads])
     os.environ["FASTDEPLOY_NUM_THREADS"] = str(args.threads)
     dlpack.set_num_threads(args.threads)
     args.out.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -53,6 +54,7 @@ def serve(service: Service, listener: socket.socket, access: Access, grace_secon
         uvicorn.Config(
             make_app(service, access),
             lifespan="off",
+            http="h11",  # httptools would take a header of any length
             ws="none",
             log_level="warning",
             access_log=False,  # a query may hold a key
@@ -68,6 +70,7 @@ def serve(service: Service, listener: socket.socket, access: Access, grace_secon
 
     # Uvicorn raises the signal again when it is done, which would kill us before the engine stops.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    gc.freeze()  # or each full collection would stall all clients to visit a framework's objects
     asyncio.run(run())
     if service.has_failed:
         raise RuntimeError("the engine failed while it was serving")

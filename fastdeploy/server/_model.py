@@ -45,7 +45,8 @@ class ServedModel:
         greeting = [{"role": "user", "content": "Hello"}]
         if chat_template or chat_template_kwargs:  # a bad flag should not wait for a request
             self._reader.encode_chat(greeting, "a first chat", chat_template, self._variables)
-        function = {"name": "f", "description": "", "parameters": {"properties": {}}}
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": "f", "description": "", "parameters": parameters}
         try:
             self.encode_chat(greeting, {"tools": [{"type": "function", "function": function}]})
             self.knows_tools = True

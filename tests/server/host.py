@@ -15,6 +15,7 @@ from fastdeploy.cli import main
 from fastdeploy.engine import Engine
 from fastdeploy.engine._grammar import Grammars
 from fastdeploy.engine.prompts import PromptReader
+from fastdeploy.server import _endpoint
 
 _SLOW = {
     "template": (ChatTemplate, "render"),
@@ -47,6 +48,9 @@ class Controls:
     def write(self, text):
         """Makes the model write this."""
         self._text = text
+
+    def wait_for_bodies(self, seconds):
+        _endpoint.PATIENCE_SECONDS = seconds
 
     def fail(self, fault):
         self._fault = fault

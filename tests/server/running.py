@@ -137,6 +137,7 @@ class Server(Remote):
     def reset(self):
         for name in "allow", "write", "slow_down":
             self.control(name, None)
+        self.control("wait_for_bodies", PATIENCE)
         self.wait_until_idle()
 
     def close(self):

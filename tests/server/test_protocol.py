@@ -1,5 +1,6 @@
 """Chats and completions through OpenAI's client, against its types and the library's results."""
 
+import asyncio
 import itertools
 import json
 from typing import Literal
@@ -11,6 +12,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, decoders, models
 
+from benchmarks import http_client
 from fastdeploy import SamplingParams
 from fastdeploy.server._logprobs import Vocabulary
 from tests.server.running import CHAT, COMPLETIONS, HELLO, error_in, events_of
@@ -219,3 +221,11 @@ def test_a_request_that_fails_in_mid_stream_gets_an_error_event(server):
     with pytest.raises(openai.APIError, match="could not go on"):
         list(server.complete("a", stream=True, extra_body=body))
     assert server.refusal(COMPLETIONS, body | {"stream": False})[0] == 500
+
+
+def test_the_benchmarks_client_reads_answers_and_refusals(server, llm):
+    answer = asyncio.run(http_client.stream(server.port, prompt="a", seed=0))
+    expected = llm.generate("a", SamplingParams(seed=0))[0].outputs
+    assert (answer.text, answer.num_tokens) == (expected.text, len(expected.token_ids))
+    refusal = asyncio.run(http_client.stream(server.port, prompt=""))
+    assert (refusal.status, error_in(*refusal.events).param) == (400, "prompt")

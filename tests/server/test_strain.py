@@ -50,11 +50,13 @@ def test_a_client_that_leaves_ends_its_request_within_two_steps(server, stream):
     assert after["responses_total499"] == before.get("responses_total499", 0) + 1
 
 
-def test_a_client_that_leaves_in_mid_body(server):
-    connection = server.send(COMPLETIONS, b'{"prom', {"Content-Length": "100"})
-    server.wait_for(requests_open=1)
-    connection.close()
+def test_a_client_that_leaves_or_stalls_in_mid_body_loses_its_place(server):
+    half = COMPLETIONS, b'{"prom', {"Content-Length": "100"}
+    with contextlib.closing(server.send(*half)):
+        server.wait_for(requests_open=1)
     server.wait_until_idle()
+    server.control("wait_for_bodies", 0.01)
+    assert server.refusal(*half)[0] == 408
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_cut_off(server):
@@ -101,9 +103,8 @@ def test_a_short_prompt_starts_soon_behind_a_long_one(server):
     long = server.send(COMPLETIONS, {"prompt": "long " * 600, "max_tokens": 1})  # 24 steps
     eventually(lambda: server.control("is_held"))
     short = server.send(COMPLETIONS, {"prompt": "a", "max_tokens": 1})
-    # It has been read once a later request has, unless the threads changed places.
     for _ in range(4):
-        server.refusal(COMPLETIONS, {})
+        server.refusal(COMPLETIONS, {})  # a round trip, in which the short one reaches the engine
         server.run_steps(1)
     assert short.getresponse().status == 200
     server.wait_for(requests_running=1)
