@@ -15,21 +15,18 @@ class Launch:
         self.is_split = num_ranks > 1
         from ..devices import ranks_of_launch
 
-        self.is_first = ranks_of_launch(num_ranks).rank == 0
+        self.ranks = ranks_of_launch(num_ranks)
+        self.is_first = self.ranks.rank == 0
 
     def read(self, reader: Callable[[], T]) -> T:
         """What the first rank reads. The ranks share one standard input, and would race for it."""
-        if not self.is_split:
-            return reader()
-        import paddle
-
-        outcome: list[T | Exception | None] = [None]
+        outcome: T | Exception | None = None
         if self.is_first:
             try:
-                outcome = [reader()]
+                outcome = reader()
             except (OSError, ValueError) as error:
-                outcome = [error]
-        paddle.distributed.broadcast_object_list(outcome, src=0)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]  # type: ignore[return-value]
+                outcome = error
+        outcome = self.ranks.from_first(outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome  # type: ignore[return-value]

@@ -39,14 +39,14 @@ def load_service(arguments: argparse.Namespace, launch: Launch, max_requests: in
 
     llm, name = _load(arguments), arguments.served_model_name or arguments.model
     model = ServedModel(llm, name, arguments.chat_template, arguments.chat_template_kwargs)
-    return Service(model, Driver(llm.engine(), launch.read), max_requests)
+    return Service(model, Driver(llm.engine(), launch.ranks), max_requests)
 
 
 def follow(arguments: argparse.Namespace, launch: Launch) -> None:
     """Runs the first rank's steps with it, until it says to stop."""
     from ..server import Driver
 
-    driver = Driver(_load(arguments).engine(), launch.read)
+    driver = Driver(_load(arguments).engine(), launch.ranks)
     # A launcher signals every rank, but the first needs the others to finish its requests.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)

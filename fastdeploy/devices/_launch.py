@@ -6,20 +6,31 @@ from .._binding import paddle_import as _paddle_import  # noqa: F401
 
 # isort: split
 import contextlib
+import pickle
 from collections.abc import Iterator
 
+import numpy as np
 import paddle
 
 from .. import distributed
 from .._binding import Tensor
+from .._binding.paddle_device import wrap
 from ..distributed import collectives
 from ..distributed.agreement import Agreement
-from ._ranks import Ranks
+from ._ranks import Ranks, T
 
 
 class Launch(Ranks):
     def agreement(self, name: str) -> Agreement:
         return Agreement(name)
+
+    def from_first(self, value: T) -> T:
+        """Paddle's `broadcast_object_list` leaks memory at each call."""
+        data = np.frombuffer(pickle.dumps(value), np.uint8)
+        with self.agreement("passing a value on") as agreement:
+            agreement.share(len(data))
+        tensor = wrap(np.resize(data, agreement.shared[0]))._copy_to(collectives.place(), True)
+        return pickle.loads(collectives.broadcast(tensor, 0).numpy().tobytes())
 
     def sum(self, tensor: Tensor) -> Tensor:
         return collectives.sum_in_order(tensor)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from .._binding import Tensor
 from ..ops.gpu import sample
+
+T = TypeVar("T")
 
 
 class Alone(AbstractContextManager["Alone"]):
@@ -41,6 +43,10 @@ class Ranks:
         with self.agreement("reserving memory") as agreement:
             agreement.share(number)
         return min(agreement.shared)[0]
+
+    def from_first(self, value: T) -> T:
+        """The first rank's `value`, which must be one that can be pickled."""
+        return value
 
     def agreement(self, name: str) -> AbstractContextManager[Any]:
         """A block of local work, after which either every rank goes on or every rank raises."""

@@ -7,6 +7,7 @@ import queue
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from ..devices import Ranks
 from ..engine import Engine, SamplingParams, StreamOutput
 
 Key: TypeAlias = tuple[int, int]  # a job's number, and the place of a prompt in it
@@ -25,22 +26,16 @@ class _Abort(NamedTuple):
     key: Key
 
 
-_Orders: TypeAlias = list[_Add | _Abort | None]  # None ends the run
+_Order: TypeAlias = _Add | _Abort | None  # None ends the run
 
 
 class Driver:
     """Any thread may leave an order. Only `run` changes the engine, since ranks must agree on the
-    order of their calls.
+    order of their calls."""
 
-    Args:
-        from_first_rank: Calls a function on the first rank, and returns its result on every rank.
-    """
-
-    def __init__(
-        self, engine: Engine, from_first_rank: Callable[[Callable[[], _Orders]], _Orders]
-    ) -> None:
-        self.engine, self._from_first_rank = engine, from_first_rank
-        self._orders = queue.SimpleQueue[_Add | _Abort | None]()
+    def __init__(self, engine: Engine, ranks: Ranks) -> None:
+        self.engine, self._ranks = engine, ranks
+        self._orders = queue.SimpleQueue[_Order]()
         self._ids: dict[Key, int] = {}
         self._keys: dict[int, Key] = {}
 
@@ -56,7 +51,8 @@ class Driver:
     def run(self, report: Callable[[News], object] = lambda news: None) -> None:
         while True:
             news: News = []
-            for order in self._from_first_rank(self._take_orders):
+            orders = self._take_orders() if self._ranks.rank == 0 else []
+            for order in self._ranks.from_first(orders):
                 if order is None:
                     return
                 try:
@@ -70,8 +66,8 @@ class Driver:
             if news:
                 report(news)
 
-    def _take_orders(self) -> _Orders:
-        orders: _Orders = []
+    def _take_orders(self) -> list[_Order]:
+        orders: list[_Order] = []
         with contextlib.suppress(queue.Empty):
             orders.append(self._orders.get(block=not self._keys, timeout=_IDLE_SECONDS))
             orders += [self._orders.get_nowait() for _ in range(self._orders.qsize())]
