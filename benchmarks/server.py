@@ -14,9 +14,10 @@ import itertools
 import os
 import re
 import sys
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
@@ -91,7 +92,7 @@ def throughput(llm: LLM, port: int, folder: Path, args: argparse.Namespace) -> I
     def library() -> None:
         llm.generate([new_ids(PROMPT_TOKENS) for _ in range(CLIENTS)], greedy(args.tokens))
 
-    works = [library, functools.partial(serve_clients, port, args.tokens)]
+    works: list[Callable[[], None]] = [library, functools.partial(serve_clients, port, args.tokens)]
     with contextlib.ExitStack() as stack:
         if args.llama:
             name, command = quickest_llama(folder, args)
@@ -128,7 +129,9 @@ def first_token(llm: LLM, port: int, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
-    statuses, numbers, sizes, delays = Counter[int](), iter(range(args.requests)), [], []
+    statuses, numbers, ended = Counter[int](), iter(range(args.requests)), threading.Event()
+    sizes: list[float] = []
+    delays: list[float] = []
 
     async def client() -> None:
         for number in numbers:
@@ -140,28 +143,26 @@ def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
                 raise AssertionError(f"request {number} got {answer}")
 
     def watch() -> None:
-        while statuses.total() < args.requests and not has_ended:
+        while not ended.wait(0.02):
             start = time.perf_counter()
             if get(port, "/health")[0] != 200:
                 raise AssertionError("the server is not healthy")
             delays.append(1000 * (time.perf_counter() - start))
-            if statuses.total() >= args.requests * (len(sizes) + 1) / 5:
+            if statuses[200] + statuses[429] >= args.requests * (len(sizes) + 1) / 5:
                 sizes.append(resident_megabytes(port))
-            time.sleep(0.02)
 
     async def run() -> None:
-        nonlocal has_ended
         watching = asyncio.create_task(asyncio.to_thread(watch))
         try:
             await asyncio.gather(*(client() for _ in range(CROWD)))
         finally:
-            has_ended = True
+            ended.set()
         await watching
 
     # The cache is reserved at once, but counts as memory only when it has been written.
     for _ in range(FILLING_ROUNDS):
         serve_clients(port, 1)
-    has_ended, cores = False, os.sched_getaffinity(0)
+    cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, ALL_CORES)
     asyncio.run(run())
     os.sched_setaffinity(0, cores)

@@ -37,12 +37,11 @@ class Job:
         return await asyncio.to_thread(exchange.whole, news)  # many logprobs take a while
 
     async def chunks(self, exchange: Exchange) -> AsyncIterator[list[Json]]:
+        def write(news: list[tuple[int, StreamOutput]]) -> list[Json]:
+            return [chunk for each in news for chunk in exchange.chunks(*each)]
+
         async for news in self._run(exchange):
-
-            def write() -> list[Json]:
-                return [chunk for each in news for chunk in exchange.chunks(*each)]  # noqa: B023
-
-            yield write() if exchange.goes_by_steps else await asyncio.to_thread(write)
+            yield write(news) if exchange.goes_by_steps else await asyncio.to_thread(write, news)
 
     def receive(self, place: int, item: StreamOutput | ValueError) -> None:
         if isinstance(item, ValueError):

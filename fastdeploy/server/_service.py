@@ -56,7 +56,10 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         sys.setswitchinterval(_SWITCH_SECONDS)
         loop = asyncio.get_running_loop()
-        report = functools.partial(loop.call_soon_threadsafe, self._deliver)
+
+        def report(news: News) -> None:
+            loop.call_soon_threadsafe(self._deliver, news)
+
         with ThreadPoolExecutor(1) as thread, self._readers:
             steps = loop.run_in_executor(thread, self._driver.run, report)
             steps.add_done_callback(self._note_failure)

@@ -37,7 +37,7 @@ class Tools:
         calls = []
         for number, (name, function) in enumerate(self.offered.items()):
             # With an $id, a reference inside the parameters still starts from them.
-            arguments = {"$id": f"urn:tool:{number}", "type": "object"}
+            arguments: Json = {"$id": f"urn:tool:{number}", "type": "object"}
             arguments |= function.parameters or _NO_PARAMETERS
             fields = {"name": {"const": name}, "arguments": arguments}
             calls.append(_NO_PARAMETERS | {"properties": fields, "required": list(fields)})
