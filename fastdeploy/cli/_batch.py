@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._launch import Launch
-from ._lines import name_of, read_lines
+from ._lines import all_lines, name_of
 from ._service import follow, load_service, service_parser
 from ._terminal import tell
 
@@ -24,13 +24,10 @@ def run(argv: Sequence[str]) -> None:
     launch = Launch(arguments.tensor_parallel_size)
     if not launch.is_first:
         return follow(arguments, launch)
-    source = name_of(arguments.input)
-    lines = (
-        (name.removesuffix(f" of {source}"), line)
-        for name, line in read_lines(arguments.input, passes_faults=True)
-    )
+    numbered = enumerate(all_lines(arguments.input, passes_faults=True), 1)
+    lines = ((f"line {number}", line) for number, line in numbered if line.strip())
     if not (first := next(lines, None)):
-        raise ValueError(f"{source} holds no request")
+        raise ValueError(f"{name_of(arguments.input)} holds no request")
 
     errors: list[str] = []
 

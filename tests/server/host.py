@@ -28,7 +28,7 @@ class Controls:
     def __init__(self):
         self._changed = threading.Condition()
         self._permits, self._is_held = math.inf, False
-        self._text = self._fault = self._slow = None
+        self._script = self._fault = self._slow = None
         self._is_spinning = False
         self._before(Engine, "step", self._wait_for_a_permit)
         for name, (kind, method) in _SLOW.items():
@@ -45,9 +45,9 @@ class Controls:
     def is_held(self):
         return self._is_held
 
-    def write(self, text):
-        """Makes the model write this."""
-        self._text = text
+    def write(self, text, banned_ids=()):
+        """Makes the model write this. It fails when it comes to a banned id."""
+        self._script = text and {"choices": [text], "suppress_tokens": banned_ids}
 
     def wait_for_bodies(self, seconds):
         _endpoint.PATIENCE_SECONDS = seconds
@@ -84,9 +84,9 @@ class Controls:
             self._is_spinning = False
 
     def _scripted(self, params):
-        if not self._text:
+        if not self._script:
             return params
-        return dataclasses.replace(params, choices=[self._text], json_schema=None)
+        return dataclasses.replace(params, json_schema=None, **self._script)
 
 
 def _obey(controls):

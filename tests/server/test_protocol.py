@@ -213,13 +213,13 @@ def test_metrics_count_what_was_served(server):
 
 
 def test_a_request_that_fails_in_mid_stream_gets_an_error_event(server):
-    server.control("write", "abc")  # and the request bans "c", which is id 67
-    body = {"prompt": "a", "stream": True, "stop_token_ids": [67], "min_tokens": 9}
+    server.control("write", "abc", [67])  # which is "c"
+    body = {"prompt": "a", "stream": True}
     *chunks, last = events_of(server.call(COMPLETIONS, body).data.splitlines())
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "ab"
     assert error_in(last).type == "server_error"
     with pytest.raises(openai.APIError, match="could not go on"):
-        list(server.complete("a", stream=True, extra_body=body))
+        list(server.complete("a", stream=True))
     assert server.refusal(COMPLETIONS, body | {"stream": False})[0] == 500
 
 
