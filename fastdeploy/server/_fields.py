@@ -173,8 +173,9 @@ class ChatRequest(Request):
 
 
 def read_fields(kind: type[R], body: Json) -> R:
-    for name in sorted(body.keys() - kind.model_fields.keys() - _IGNORED):
-        if body[name] not in (None, _NEUTRAL.get(name)):
+    known = kind.model_fields.keys() | _IGNORED
+    for name, value in body.items():
+        if name not in known and value not in (None, _NEUTRAL.get(name)):
             raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
     try:
         return kind.model_validate(body)
