@@ -28,6 +28,7 @@ def run(argv: Sequence[str]) -> None:
         hosts = arguments.allow_host if is_local or arguments.allow_host else None
         access = server.Access(arguments.api_key, arguments.allow_origin, hosts)
         service = load_service(arguments, launch, arguments.max_requests)
+        service.model.warm_up()
         tell(f"serving {service.model.name} at {server.url_of(listener)}")
         server.serve(service, listener, access, arguments.shutdown_timeout)
 

@@ -53,6 +53,15 @@ class ServedModel:
         except ApiError:
             self.knows_tools = False
 
+    def warm_up(self) -> None:
+        """The first schema, and the first message with a special token, each have the library copy
+        its tokenizer. That holds the interpreter, and would stall every stream."""
+        with contextlib.suppress(ApiError):
+            self.params({"json_schema": "{}"}, [[0]])
+        with contextlib.suppress(ApiError):
+            special = "".join(self.vocabulary.special.values())
+            self.encode_chat([{"role": "user", "content": special}], {})
+
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             message = f"the model {reprlib.repr(name)} is not served here: see /v1/models"
