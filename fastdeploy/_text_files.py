@@ -41,8 +41,11 @@ def read_whole(stream: Any, name: str, limit: Limit = WHOLE_FILE) -> str:
     return "".join(pieces).removeprefix(MARK)
 
 
-def decode(stream: Any, name: str) -> Iterator[str]:
-    """Pieces of the text as they arrive, with every line ending as a line feed."""
+def decode(stream: Any, name: str, passes_faults: bool = False) -> Iterator[str]:
+    """Pieces of the text as they arrive, with every line ending as a line feed.
+
+    With `passes_faults`, bytes that make no character come as lone surrogates.
+    """
     data = stream.read1(_CHUNK)
     # A pipe may deliver a part of a mark.
     while data and any(mark.startswith(data) for mark in _MARKS) and (more := stream.read1(_CHUNK)):
@@ -51,7 +54,8 @@ def decode(stream: Any, name: str) -> Iterator[str]:
         if data.startswith(start):
             raise ValueError(f"{name} is {kind}: save it as plain text, CSV or JSON")
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    characters = codecs.getincrementaldecoder(encoding)()
+    lenient = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    characters = codecs.getincrementaldecoder(encoding)(lenient if passes_faults else "strict")
     endings, number = io.IncrementalNewlineDecoder(None, translate=True), 1
     while True:
         try:
@@ -62,7 +66,8 @@ def decode(stream: Any, name: str) -> Iterator[str]:
             raise ValueError(
                 f"line {number} of {name} is not {encoding}: save it as UTF-8"
             ) from None
-        if "\0" in text:
+        # A zero at the very start shows UTF-16 without a mark.
+        if "\0" in (text[: 2 * (number == 1)] if passes_faults else text):
             raise ValueError(f"{name} holds a zero byte, so it is not text: save it as UTF-8")
         yield text
         if not data:

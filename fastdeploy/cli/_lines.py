@@ -31,15 +31,18 @@ def read_lines(path: str) -> Iterator[tuple[str, str]]:
             yield f"line {number} of {name_of(path)}", line
 
 
-def all_lines(path: str) -> Iterator[str]:
+def all_lines(path: str, passes_faults: bool = False) -> Iterator[str]:
+    """With `passes_faults`, one bad line does not end the reading, and a long one comes cut."""
     name, number, pending = name_of(path), 1, io.StringIO()
     with open_input(path) as stream:
-        for text in itertools.chain(decode(stream, name), "\n"):
+        for text in itertools.chain(decode(stream, name, passes_faults), "\n"):
             # Not splitlines(), which also breaks at characters that may be a part of a prompt.
             for index, piece in enumerate(text.split("\n")):
                 if index:
                     # Files joined by `cat` have a mark in the middle.
                     yield pending.getvalue().removeprefix(MARK)
                     number, pending = number + 1, io.StringIO()
-                pending.write(piece)
-                LINE.check(f"line {number} of {name}", pending.tell())
+                if pending.tell() <= LINE.most:
+                    pending.write(piece)
+                if not passes_faults:
+                    LINE.check(f"line {number} of {name}", pending.tell())
