@@ -8,7 +8,8 @@ import re
 from typing import Any
 
 from .._checks import check_choice, check_int
-from ._device import Device, dtype_of, mapped
+from ._device import Device, dtype_of
+from ._pages import on_huge_pages
 from ._ranks import Alone, Ranks
 
 __all__ = [
@@ -18,7 +19,7 @@ __all__ = [
     "dtype_of",
     "find_device",
     "first_agreement",
-    "mapped",
+    "on_huge_pages",
     "ranks_of_launch",
 ]
 

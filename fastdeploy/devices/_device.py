@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +9,10 @@ from typing import Any, ClassVar
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .._binding import Tensor, dlpack
+from ._pages import mapped
 
 
 @dataclass(frozen=True)
@@ -86,19 +84,3 @@ class Device(ABC):
 
 def dtype_of(tensor: Tensor) -> str:
     return str(tensor.dtype).rpartition(".")[2]
-
-
-def mapped(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool = False) -> NDArray[Any]:
-    """Zeros on pages of their own, which take no memory until they are written, and go back to the
-    system with the array. Neighbouring maps merge, and so can share huge pages."""
-    count = math.prod(shape)
-    if (size := count * np.dtype(dtype).itemsize) < 16 * mmap.PAGESIZE:
-        return np.zeros(shape, dtype)
-    try:
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot get {size:,} bytes: {error}") from None
-    if huge_pages:
-        with contextlib.suppress(OSError):  # the kernel may have none
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype, count).reshape(shape)

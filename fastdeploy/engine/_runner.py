@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,21 +33,36 @@ _TOKENS_IN_A_TABLE = 4096
 _MOST_GRAPHS = 32
 
 
+class _Variant(NamedTuple):
+    """What a step's calls depend on, beside the names of its inputs."""
+
+    top_k: int | None
+    needs_every_row: bool
+
+
 def _forward(
-    model: Model, caches: Caches, top_k: int | None, ids: Tensor, **given: Tensor
+    model: Model, caches: Caches, variant: _Variant, ids: Tensor, **given: Tensor
 ) -> tuple[Tensor, ...]:
     """The hidden states, and if any token is drawn, the logits and the tokens."""
     names = "positions", "cu_seqlens", "slots", "past_lens", "block_tables"
     step = Step(model.device, caches, *map(given.pop, names))
     step.rotary_rows = given.pop("rotary_rows", None)
-    rows = hidden = model.hidden_states(ids, step)
-    if not given:
-        return (hidden,)
     if "lengths" in given:
         lengths, *rest = map(given.pop, ["lengths", "prefills", "row_owners", "first_rows"])
-        rows = rebuild_padding(hidden, step.cu_seqlens, lengths, step.past_lens, *rest, None, False)  # type: ignore[call-arg]
+
+        def keep(x: Tensor) -> Tensor:
+            return rebuild_padding(x, step.cu_seqlens, lengths, step.past_lens, *rest, None, False)  # type: ignore[call-arg]
+
+        if variant.needs_every_row:
+            rows = keep(hidden := model.hidden_states(ids, step))
+        else:
+            rows = hidden = model.hidden_states(ids, step, keep)
+    else:
+        rows = hidden = model.hidden_states(ids, step)
+    if not given:
+        return (hidden,)
     logits = model.logits(rows)
-    return hidden, logits, draw_tokens(model, logits, top_k, **given)
+    return hidden, logits, draw_tokens(model, logits, variant.top_k, **given)
 
 
 @dataclass(slots=True)
@@ -85,7 +100,7 @@ class Runner:
         )
         self._table_width = rounded(blocks_for(min(model.max_sequence_length, _TOKENS_IN_A_TABLE)))
         self._has_top_k_kernel = self._device.is_gpu and model.ranks.size == 1
-        self._programs: dict[tuple[Any, ...], Any] = {}  # by `top_k`, and their inputs' names
+        self._programs: dict[tuple[Any, ...], Any] = {}  # by variant, and their inputs' names
         self._graphs: dict[Any, tuple[Any, ...]] = {}  # the least recently used first
 
     def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
@@ -125,28 +140,35 @@ class Runner:
             height = rounded(len(draws)) if uses_graph else len(draws)
             fields = options_of(draws, height, self.model.vocab_size) | fields
         inputs = self._staging.send(fields)
-        top_k = common_top_k(draws) if draws and self._has_top_k_kernel else None
+        variant = _Variant(
+            top_k=common_top_k(draws) if draws and self._has_top_k_kernel else None,
+            # To score a prompt, or for the user's layers and hooks.
+            needs_every_row=not self.model.is_fixed
+            or any(chunk.sequence.request.unscored for chunk in chunks),
+        )
         if uses_graph:
-            tensors = self._replay(inputs, top_k)
+            tensors = self._replay(inputs, variant)
         elif uses_only_our_ops:
-            tensors = self._device.runtime.run(self._program(inputs, top_k), (*inputs.values(),))
+            tensors = self._device.runtime.run(self._program(inputs, variant), (*inputs.values(),))
         else:
-            tensors = self._forward(top_k, **inputs)
+            tensors = self._forward(variant, **inputs)
         return tensors, self._staging.fetch(tensors[2] if draws else None, len(draws))
 
-    def _program(self, inputs: dict[str, Tensor], top_k: int | None) -> Any:
-        if (key := (top_k, *inputs)) not in self._programs:
-            forward = functools.partial(self._forward, top_k)
+    def _program(self, inputs: dict[str, Tensor], variant: _Variant) -> Any:
+        if (key := (variant, *inputs)) not in self._programs:
+            forward = functools.partial(self._forward, variant)
             self._programs[key] = record(self._device.runtime, forward, [*inputs])
         return self._programs[key]
 
-    def _replay(self, inputs: dict[str, Tensor], top_k: int | None) -> Sequence[Tensor]:
+    def _replay(self, inputs: dict[str, Tensor], variant: _Variant) -> Sequence[Tensor]:
         """The first step of a shape runs op by op, and leaves its memory to the graph."""
-        if known := self._graphs.pop(key := (id(inputs), top_k), None):
+        if known := self._graphs.pop(key := (id(inputs), variant), None):
             graph, results, _ = known
             graph.replay()
         else:
-            graph = self._device.runtime.prepare(self._program(inputs, top_k), (*inputs.values(),))
+            graph = self._device.runtime.prepare(
+                self._program(inputs, variant), (*inputs.values(),)
+            )
             results = graph.run()
             graph.capture()
             if len(self._graphs) == _MOST_GRAPHS:

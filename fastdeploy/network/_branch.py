@@ -62,6 +62,7 @@ class Branch(Part):
     key: ClassVar[str]
     # Attention can forget its last tokens by overwriting them. A recurrent state cannot.
     can_rewind: ClassVar[bool] = True
+    works_row_by_row: ClassVar[bool] = False  # no token sees another
     input_norm: Any
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:

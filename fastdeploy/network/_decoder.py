@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from .._binding import Tensor
 from ..devices import Ranks
@@ -13,6 +14,9 @@ from ._matrices import Projection
 from ._part import Part
 from ._rotary import Rotary
 from ._step import Step
+
+# Picks the rows that a step needs at its end.
+Keep: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Embedding(Part):
@@ -42,11 +46,15 @@ class DecoderLayer(Part):
         for branch in branches:
             setattr(self, branch.key, branch(config, layer_number))
 
-    def forward(self, residual: Tensor, update: Projection, step: Step) -> Projection:
+    def forward(
+        self, residual: Tensor, update: Projection, step: Step, keep: Keep | None = None
+    ) -> Projection:
         """A branch's update is added by the next branch's norm, which saves a pass over both."""
         for branch in self.children():
             if not branch.stands_beside:
                 x, update = branch.input_norm(residual, update), (None, None)
+            if keep and branch.works_row_by_row:
+                x = keep(x)
             update = branch.finish(branch(x, step), update)
         return update
 
@@ -66,8 +74,11 @@ class Decoder(Part):
         self.final_norm = ResidualNorm(config) if post_process else None
         self.rotaries, self.fp32_residual = rotaries, config.fp32_residual_connection
 
-    def forward(self, hidden: Tensor, added: Tensor | None, step: Step) -> Tensor:
-        """From `hidden + added`, [T, hidden_size], to the same shape. It overwrites `hidden`."""
+    def forward(
+        self, hidden: Tensor, added: Tensor | None, step: Step, keep: Keep | None = None
+    ) -> Tensor:
+        """From `hidden + added`, [T, hidden_size], to the same shape, or to the rows that `keep`
+        picks. The last MLP then skips the others. It overwrites `hidden`."""
         for kind, rotary in self.rotaries.items():
             step.rotations[kind] = rotary(step)
         widens = self.fp32_residual and step.device.is_gpu  # on the CPU all is float32
@@ -75,7 +86,12 @@ class Decoder(Part):
         update: Projection = added, None
         for number, layer in enumerate(self.layers, 1):
             step.layer = number
-            update = layer(residual, update, step)
+            if keep and number == len(self.layers) and [*layer.children()][-1].works_row_by_row:
+                update = layer(residual, update, step, keep)
+                residual, keep = keep(residual), None
+            else:
+                update = layer(residual, update, step)
         if self.final_norm is None:
             return residual + rescale(*update, widen=widens)
-        return self.final_norm(residual, update)
+        normed = self.final_norm(residual, update)
+        return keep(normed) if keep else normed

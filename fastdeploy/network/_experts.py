@@ -19,7 +19,7 @@ from ._step import Step
 class MixtureOfExperts(Branch):
     """Gated MLPs without biases. Each rank has a part of every expert's width."""
 
-    key = "moe"
+    key, works_row_by_row = "moe", True
     e_score_correction_bias: Tensor | None
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:

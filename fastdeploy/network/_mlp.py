@@ -15,7 +15,7 @@ from ._step import Step
 class MLP(Branch):
     """When gated, `up_proj` has the gate's columns and then the linear ones."""
 
-    key = "mlp"
+    key, works_row_by_row = "mlp", True
 
     def __init__(self, config: TransformerConfig, layer_number: int) -> None:
         super().__init__(config, layer_number)

@@ -19,7 +19,7 @@ from ..ops.gpu.for_layers import rescale
 from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
-from ._decoder import Decoder, Embedding
+from ._decoder import Decoder, Embedding, Keep
 from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts
 from ._mixer import MambaMixer
@@ -139,10 +139,10 @@ class Model(Part):
         self.decoder = Decoder(config, layout, spec.rotaries(), spec.post_process)
         self.output_layer = table(config, spec.vocab_size, self.ranks) if has_own_head else None
 
-    def hidden_states(self, ids: Tensor, step: Step) -> Tensor:
-        """[T, hidden_size] for T packed ids. It writes the step's caches."""
+    def hidden_states(self, ids: Tensor, step: Step, *keep: Keep) -> Tensor:
+        """[T, hidden_size] for T packed ids, or the rows that `keep` picks. It writes caches."""
         assert self.embedding is not None
-        return self.decoder(*self.embedding(ids, step.positions), step)
+        return self.decoder(*self.embedding(ids, step.positions), step, *keep)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This rank's columns of the vocabulary, `ranks.share_of(vocab_size)`, for each row."""

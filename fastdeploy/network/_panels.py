@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..devices import mapped
+from ..devices import on_huge_pages
 
 WIDTH = 32
 
@@ -30,7 +30,7 @@ def to_panels(by_output: NDArray[Any], dtype: DTypeLike | None = None) -> NDArra
     """From [..., outputs, inputs]. The default dtype is the narrowest."""
     *stack, outputs, inputs = by_output.shape
     dtype = np.dtype(dtype or narrowest_dtype(by_output))
-    panels = mapped([*stack, math.ceil(outputs / WIDTH), inputs, WIDTH], dtype, huge_pages=True)
+    panels = on_huge_pages([*stack, math.ceil(outputs / WIDTH), inputs, WIDTH], dtype)
     # NumPy moves integers faster than it does ml_dtypes' floats.
     bits = f"u{dtype.itemsize}"
     whole, rest = divmod(outputs, WIDTH)

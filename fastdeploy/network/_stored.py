@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._binding import Tensor
-from ..devices import Device, mapped
+from ..devices import Device, on_huge_pages
 from ..ops.gpu import QuantizedWeight, embedding_gather, linear, quantized_linear
 from ..ops.gpu.for_layers import panel_linear, panel_rows, quantized_rows
 from ._levels import BLOCK, Levels
@@ -93,7 +93,7 @@ class _Quantized(Matrix):
     def _place(self, array: NDArray[Any]) -> Tensor:
         if self._device.is_gpu:
             return self._device.upload(array)
-        np.copyto(copy := mapped(array.shape, array.dtype, huge_pages=True), array)
+        np.copyto(copy := on_huge_pages(array.shape, array.dtype), array)
         return self._device.wrap(copy)
 
     def source(self) -> QuantizedWeight:
@@ -123,6 +123,9 @@ class _Pairs(_Quantized):
         super().__init__(
             QuantizedWeight(words, None, None, None, inputs, outputs, BLOCK), device, dtype
         )
+
+    def _place(self, array: NDArray[Any]) -> Tensor:
+        return self._device.wrap(array)
 
     def source(self) -> Any:
         return self.read()

@@ -88,7 +88,7 @@ class Rows {
       PanelSums staged[kRun];
       const T* weights = params_.panels.data ? params_.panels[panel].as<T>()[k].data
                                              : static_cast<T*>(stage(panel, k, count, staged));
-      Ahead ahead{reinterpret_cast<uintptr_t>(weights) + kDistance,
+      Ahead ahead{reinterpret_cast<uintptr_t>(weights) + distance(),
                   params_.panels.data ? uintptr_t(ceil_div(kPanelWidth * sizeof(T), passes_)) : 0};
       tiles_.for_each([&]<int kRows>(int row) {
         add_run<T, kRows>(x + row * kRowStride, weights, count, sums + row, ahead);
@@ -98,7 +98,9 @@ class Rows {
   }
 
  private:
-  static constexpr int kDistance = kRun * kLineBytes;
+  // Several passes over a run fetch the next run. One or two rows only wait on memory, and for them
+  // a short lead is a tenth faster.
+  int distance() const { return passes_ == 1 && count_ <= 2 ? 1536 : kRun * kLineBytes; }
 
   int64_t width_of(int64_t panel) const {
     return lesser<int64_t>(kPanelWidth, params_.out.cols - panel * kPanelWidth);

@@ -53,7 +53,7 @@ FD_SHARED void add_scaled(const PanelProducts* products, const Group& given, con
 // share of a later block, since a whole block's prefetches at once are a fifth slower.
 template <int kBits>
 FD_SHARED void load_levels(const uint32_t* words, int vector, Words (&quads)[kQuads]) {
-  constexpr int kShare = kBits * sizeof(Words), kDistance = 3 << 10;
+  constexpr int kShare = kBits * sizeof(Words), kDistance = 2 << 10;
   FD_UNROLL
   for (int line = 0; line < kShare; line += kLineBytes)
     prefetch(reinterpret_cast<uintptr_t>(words) + kDistance + vector * kShare + line);
