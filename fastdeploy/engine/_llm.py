@@ -47,7 +47,7 @@ class LLM:
         max_num_seqs: The most completions that run at once.
         max_num_batched_tokens: The most tokens in a step, drafts apart. Longer prompts go in parts.
         num_draft_tokens: If positive, guess this many tokens ahead, and check them in one step. The
-            default is 0, or 3 with `draft_model`. Not for models with Mamba layers.
+            default is 0, or 3 with `draft_model`. Not for models with recurrent layers.
         num_cache_tokens: The most tokens whose keys and values are held. By default the CPU's cache
             grows to what the running requests need.
         enable_prefix_caching: Let a request reuse what an earlier one computed for the same start.
@@ -266,7 +266,7 @@ class LLM:
     def _check_drafts(self, model: Model) -> None:
         if self.num_draft_tokens and not model.can_rewind:
             raise ValueError(
-                "num_draft_tokens needs a model without Mamba layers, "
+                "num_draft_tokens needs a model without Mamba layers or Gated DeltaNets, "
                 "whose state cannot take back a rejected token"
             )
         if self._draft_model and self._draft_model.vocab_size != model.vocab_size:
@@ -323,5 +323,8 @@ def _load(
 def _load_draft(name: str | os.PathLike[str], device: Device, dtype: str) -> Model:
     draft = _load(_checkpoint_of(name), device, dtype)
     if not draft.can_rewind:
-        raise ValueError("draft_model must have no Mamba layers, which cannot take back a token")
+        raise ValueError(
+            "draft_model must have no Mamba layers or Gated DeltaNets, "
+            "which cannot take back a token"
+        )
     return draft

@@ -14,6 +14,7 @@ from scipy.special import log_softmax
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy.engine._runner import Runner
+from fastdeploy.models import GPTModel, TransformerConfig
 from fastdeploy.ops.gpu import sample
 from tests.models import oracle
 
@@ -108,9 +109,14 @@ def test_speculation_saves_steps_and_stops_in_the_right_place(llm):
     assert (result.outputs.token_ids, result.outputs.text) == ([a] * 3, "")
 
 
-def test_speculation_is_refused_for_mamba(folder_of):
+def test_speculation_is_refused_for_recurrent_layers(folder_of):
     with pytest.raises(ValueError, match="needs a model without Mamba layers"):
         LLM(folder_of("nemotron_h"), num_draft_tokens=2)
+    config = TransformerConfig(
+        1, 16, 2, linear_attention_layers=(0,), linear_num_key_heads=1, linear_num_value_heads=1
+    )
+    with pytest.raises(ValueError, match="or Gated DeltaNets"):
+        LLM(GPTModel(config, vocab_size=10, max_sequence_length=8), num_draft_tokens=2)
 
 
 def test_batching_is_continuous_and_the_head_sees_only_last_rows(llm):
