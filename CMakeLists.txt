@@ -23,6 +23,9 @@ find_package(Threads REQUIRED)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fastdeploy_native)
 set(CMAKE_INSTALL_RPATH $ORIGIN)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+# As an RPATH, since a RUNPATH would hide the interpreter's own path. Under conda we would then load
+# the system's libstdc++, which is too old for the libraries that are imported after us.
+add_link_options(LINKER:--disable-new-dtags)
 include_directories(csrc)
 
 # A file's name says how it is compiled, so a new op needs no line here.
