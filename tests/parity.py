@@ -88,10 +88,6 @@ def _host(value):
     return value.array if isinstance(value, OnCpu) else value
 
 
-def _reference_of(op):
-    return getattr(reference, op.__name__, None) or getattr(reference._current, op.__name__)
-
-
 def result_dtype(op, arguments):
     """What `op` gives where its reference keeps float64: its input's dtype, or else float32."""
     first = _host(arguments.get(0, arguments.get(next(iter(inspect.signature(op).parameters)))))
@@ -175,7 +171,7 @@ class OpTest(unittest.TestCase):
         call = op.__name__, *((key, _digest(_host(value))) for key, value in values.items())
         if call not in self.references:
             theirs = values | {key: _host(values[key]).copy() for key in arrays}
-            self.references[call] = run(_reference_of(op), theirs), theirs
+            self.references[call] = run(getattr(reference, op.__name__), theirs), theirs
         expected, theirs = self.references[call]
 
         actual = self.get(run(op, ours))

@@ -1,13 +1,16 @@
 """What each op computes, in plain NumPy: slow, obvious, and sharing no logic with the kernels."""
 
-from .attention import cached_attention
-from .decode import (
+from ._current import (
+    get_padding_offset,
     get_token_penalty_multi_scores,
+    ngram_match,
+    rebuild_padding,
     set_stop_value_multi_ends,
     set_value_by_flags_and_idx,
     update_inputs,
-    update_inputs_v1,
 )
+from .attention import cached_attention
+from .decode import update_inputs_v1
 from .embedding import embedding_gather
 from .embedding_training import (
     embedding_gather_backward,
@@ -17,11 +20,7 @@ from .embedding_training import (
 from .mamba import causal_conv1d, gated_rms_norm, selective_scan
 from .matrices import linear
 from .moe import moe_experts, moe_route
-from .padding import (
-    get_padding_offset,
-    rebuild_padding,
-    speculate_get_padding_offset,
-)
+from .padding import speculate_get_padding_offset
 from .probabilities import (
     min_p_sampling,
     rejection_top_p_sampling,
@@ -36,11 +35,7 @@ from .sampling import (
     token_logprobs,
     verify_drafts,
 )
-from .speculation import (
-    ngram_match,
-    speculate_get_output_padding_offset,
-    speculate_get_seq_lens_output,
-)
+from .speculation import speculate_get_output_padding_offset, speculate_get_seq_lens_output
 from .speculative_step import (
     build_sampling_params,
     speculate_get_token_penalty_multi_scores,

@@ -1,9 +1,13 @@
-"""References for `fastdeploy.ops.gpu._current`, by way of those for the older forms."""
+"""References for `fastdeploy.ops.gpu._current`, by way of those for the older forms.
+
+Its last lines give each op's forms their one public name.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
+from .._forms import with_forms
 from . import decode, padding, speculation
 from ._types import Array
 
@@ -49,6 +53,24 @@ def get_padding_offset_2026(
         starts,
         starts,
     ]
+
+
+def get_padding_offset_with_past(
+    input_ids: Array,
+    seq_lens_this_time: Array,
+    draft_tokens: Array | None,
+    seq_lens_encoder: Array | None,
+    seq_lens_decoder: Array | None,
+    token_num: int,
+) -> list[Array]:
+    packed = get_padding_offset_2026(
+        input_ids, seq_lens_this_time, draft_tokens, seq_lens_encoder, token_num
+    )
+    if seq_lens_decoder is not None and token_num:
+        past = seq_lens_decoder.ravel()[: seq_lens_this_time.size].clip(0)
+        ends = packed[2] + np.cumsum([0, *past], dtype=np.int64)
+        packed[3] = ends.clip(max=2**31 - 1).astype(np.int32)
+    return packed
 
 
 def rebuild_padding_2026(
@@ -142,6 +164,28 @@ def set_stop_value_multi_ends_2026(
         )  # fmt: skip
 
 
+def set_stop_value_multi_ends_with_min_tokens(
+    topk_ids: Array,
+    stop_flags: Array,
+    seq_lens: Array,
+    end_ids: Array,
+    next_tokens: Array,
+    pre_ids: Array,
+    step_idx: Array,
+    stop_seqs: Array,
+    stop_seqs_len: Array,
+    min_tokens: Array,
+    beam_search: bool,
+    *,
+    prefill_one_step_stop: bool = False,
+) -> None:
+    set_stop_value_multi_ends_2026(
+        topk_ids, stop_flags, seq_lens, end_ids, next_tokens, pre_ids, np.zeros_like(step_idx),
+        step_idx, stop_seqs, stop_seqs_len, min_tokens, beam_search,
+        prefill_one_step_stop=prefill_one_step_stop,
+    )  # fmt: skip
+
+
 def update_inputs_2026(
     stop_flags: Array,
     not_need_stop: Array,
@@ -181,3 +225,49 @@ def ngram_match_2026(
         seq_lens_this_time, seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size,
         max_draft_tokens, token_budget=token_budget,
     )  # fmt: skip
+
+
+def ngram_match_with_padding(
+    token_ids_all: Array,
+    prompt_lens: Array,
+    step_idx: Array,
+    draft_token_num: Array,
+    draft_tokens: Array,
+    seq_lens_this_time: Array,
+    seq_lens_encoder: Array,
+    seq_lens_decoder: Array,
+    max_dec_len: Array,
+    max_ngram_size: int,
+    max_draft_tokens: int,
+    pad_to_max: bool,
+    *,
+    token_budget: int = 128,
+) -> None:
+    ngram_match_2026(
+        token_ids_all, prompt_lens, step_idx, draft_token_num, draft_tokens, seq_lens_this_time,
+        seq_lens_encoder, seq_lens_decoder, max_dec_len, max_ngram_size, max_draft_tokens,
+        token_budget=token_budget,
+    )  # fmt: skip
+    for b, length in enumerate(seq_lens_this_time.ravel().tolist()):
+        if pad_to_max and seq_lens_encoder.flat[b] <= 0 and 0 < length <= max_draft_tokens:
+            draft_tokens[b, length : max_draft_tokens + 1] = draft_tokens[b, length - 1]
+            seq_lens_this_time[b] = max_draft_tokens + 1
+
+
+get_padding_offset = with_forms(
+    padding.get_padding_offset, get_padding_offset_2026, get_padding_offset_with_past
+)
+rebuild_padding = with_forms(padding.rebuild_padding, rebuild_padding_2026)
+set_value_by_flags_and_idx = with_forms(
+    decode.set_value_by_flags_and_idx, set_value_by_flags_and_idx_2026
+)
+get_token_penalty_multi_scores = with_forms(
+    decode.get_token_penalty_multi_scores, get_token_penalty_multi_scores_2026
+)
+set_stop_value_multi_ends = with_forms(
+    decode.set_stop_value_multi_ends,
+    set_stop_value_multi_ends_2026,
+    set_stop_value_multi_ends_with_min_tokens,
+)
+update_inputs = with_forms(decode.update_inputs, update_inputs_2026)
+ngram_match = with_forms(speculation.ngram_match, ngram_match_2026, ngram_match_with_padding)

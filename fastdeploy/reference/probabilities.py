@@ -12,7 +12,9 @@ def _has_mass(row: Array) -> bool:
     return bool(0 < row.max() < np.inf)
 
 
-def rejection_top_p_sampling(probs: Array, top_p: Array, top_k: Array | None, seed: int) -> Array:
+def rejection_top_p_sampling(
+    probs: Array, top_p: Array, top_k: Array | None = None, seed: int = 0
+) -> Array:
     out = np.full((len(probs), 1), -1, np.int64)
     for index, row in enumerate(probs.astype(np.float64)):
         p = float(np.float32(top_p[index].item()))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._results import Sampled, Scored, Verified
 from ._clocks import clocks
 from ._types import Array
 
@@ -139,7 +140,7 @@ def _ranked(logits: Array, **options: Any) -> tuple[list[int], Array]:
 
 def sample_with_logprobs(
     logits: Array, num_logprobs: int, *, processed: bool = False, **options: Any
-) -> tuple[Array, ...]:
+) -> Sampled:
     ids = sample(logits, **options)
     logprob, rank = np.full(len(ids), np.nan), np.zeros(len(ids), np.int64)
     top_ids = np.full((len(ids), num_logprobs), -1, np.int64)
@@ -155,12 +156,12 @@ def sample_with_logprobs(
             logprob[row], rank[row] = logprobs[place], place + 1
         count = min(num_logprobs, len(order))
         top_ids[row, :count], top_logprobs[row, :count] = order[:count], logprobs[:count]
-    return ids, logprob, rank, top_ids, top_logprobs
+    return Sampled(ids, logprob, rank, top_ids, top_logprobs)
 
 
 def token_logprobs(
     logits: Array, ids: Array, *, temperature: Any = 1.0, vocab_size: int | None = None
-) -> tuple[Array, Array]:
+) -> Scored:
     logprob, rank = np.zeros(ids.shape), np.zeros(ids.shape, np.int64)
     for row, values in enumerate(logits[:, :vocab_size].astype(np.float64)):
         kept, logprobs = _ranked(values, **_of_row({"temperature": temperature}, row))
@@ -174,7 +175,7 @@ def token_logprobs(
                 continue
             place = order.index(ids[at])
             logprob[at], rank[at] = logprobs[place] if place < len(kept) else -np.inf, place + 1
-    return logprob, rank
+    return Scored(logprob, rank)
 
 
 def banned_next_ids(
@@ -202,7 +203,7 @@ def banned_next_ids(
 
 def verify_drafts(
     logits: Array, draft_ids: Array, seq_lens_output: Array, **options: Any
-) -> tuple[Array, Array]:
+) -> Verified:
     lengths = seq_lens_output.reshape(-1).tolist()
     ids = np.full((len(lengths), draft_ids.shape[1] + 1), -1, np.int64)
     mask = np.asarray(options.get("bitmask"))
@@ -219,4 +220,4 @@ def verify_drafts(
                 break
             own["position"] = own.get("position", 0) + 1
             own["output_ids"] = [*own.get("output_ids", ()), token]
-    return ids, (ids >= 0).sum(axis=1, dtype=np.int32)
+    return Verified(ids, (ids >= 0).sum(axis=1, dtype=np.int32))

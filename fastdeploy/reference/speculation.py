@@ -14,11 +14,16 @@ def speculate_get_seq_lens_output(
 
 
 def speculate_get_output_padding_offset(
-    output_cum_offsets_tmp: Array, out_token_num: Array, seq_lens_output: Array, max_seq_len: int
+    output_cum_offsets_tmp: Array,
+    out_token_num: Array,
+    seq_lens_output: Array,
+    max_seq_len: int,
+    *,
+    num_tokens: int | None = None,
 ) -> list[Array]:
     lengths = seq_lens_output.ravel().tolist()
     row_offsets = [0, *output_cum_offsets_tmp.ravel().tolist()][: len(lengths)]
-    token_offsets = np.zeros(out_token_num.item(), np.int32)
+    token_offsets = np.zeros(out_token_num.item() if num_tokens is None else num_tokens, np.int32)
     for b, (offset, length) in enumerate(zip(row_offsets, lengths, strict=True)):
         start = b * max_seq_len - offset
         token_offsets[start:] = 0

@@ -37,6 +37,10 @@ class AllCalls(Calls):
         call = _without(self.speculate_pre_process(), "seq_lens_decoder")
         return call | self._pick({}, dict(draft_tokens=None, seq_lens_encoder=None))
 
+    def get_padding_offset_with_past(self):
+        past = self._pick(None, self._rows(0, 9, np.int32), self._rows(0, 9, np.int32))
+        return self.get_padding_offset_2026() | dict(seq_lens_decoder=past)
+
     def rebuild_padding_2026(self):
         this, encoder, decoder, sequences, firsts = self._logit_rows()
         width = self._width()
@@ -77,6 +81,9 @@ class AllCalls(Calls):
         call = _without(self.set_stop_value_multi_ends(), "pre_ids")
         return call | self._buffer(2) | dict(min_tokens=self._rows(0, 4))
 
+    def set_stop_value_multi_ends_with_min_tokens(self):
+        return self.set_stop_value_multi_ends() | dict(min_tokens=self._rows(0, 4))
+
     def update_inputs_2026(self):
         return _without(self.update_inputs(), "stop_nums")
 
@@ -93,6 +100,10 @@ class AllCalls(Calls):
     def ngram_match_2026(self):
         call = _without(self.ngram_match(), "input_ids", "input_ids_len", "pre_ids")
         return call | self._buffer(2) | dict(token_ids_all=self._ints(0, 3, self._batch, 16))
+
+    def ngram_match_with_padding(self):
+        padding = dict(max_draft_tokens=self._pick(2, 4), pad_to_max=self._pick(False, True, True))
+        return self.ngram_match_2026() | padding
 
     def top_p_sampling(self):
         probs = self._probs()
@@ -165,7 +176,7 @@ class AllCalls(Calls):
         return call | dict(seq_lens_this_time=stop["seq_lens"])
 
     def unified_update_model_status(self):
-        call = self._accepted("step_output_ids", "step_output_len") | self._buffer(9, width=13)
+        call = self._accepted("step_output_ids", "step_output_len") | self._buffer(9, width=14)
         return (
             call
             | self.speculate_get_seq_lens_output()

@@ -5,6 +5,7 @@ from scipy.stats import chisquare
 
 from benchmarks.logits import real_rows
 from fastdeploy.ops import gpu as ops
+from tests.fuzz.current_calls import AllCalls
 from tests.parity import OpTest, f32, i32, i64, on_backends, on_kernels
 
 # A prefill of three tokens, an idle row, and a decode of two after five.
@@ -18,11 +19,12 @@ def flags(*values):
 
 class Case(OpTest):
     def results(self, op, *args):
-        return [result.tolist() for result in self.call(op, *args)]
+        return [result.tolist() for result in self.check(op, *args)]
 
     def written(self, op, *args):
-        """The arguments after the call, flattened."""
-        placed = [self.put(value) for value in args]
+        """The arguments after the call, flattened. The reference of that name must agree."""
+        self.check(op, *(np.copy(x) if np.ndim(x) else x for x in args))
+        placed = [self.put(np.copy(x) if np.ndim(x) else x) for x in args]
         op(*placed)
         given = zip(args, placed, strict=True)
         return [self.get(x).ravel().tolist() if np.ndim(old) else old for old, x in given]
@@ -40,6 +42,12 @@ class PlainStep(Case):
         )
 
     @on_backends()
+    def test_packing_that_counts_the_past_among_the_keys(self):
+        for past, keys in [(DECODER, [0, 3, 3, 10]), (None, [0, 3, 3, 5])]:
+            packed = self.results(ops.get_padding_offset, IDS, THIS, DRAFTS, ENCODER, past, 5)
+            self.assertEqual(packed, [[11, 12, 13, 31, 32], [0, 0, 0, 2, 2], [0, 3, 3, 5], keys])
+
+    @on_backends()
     def test_rebuilding(self):
         first = f32([[1], [2], [3], [4], [5]]), i32([0, 3, 3, 5]), THIS, DECODER, ENCODER
         for layout, rows in [
@@ -47,7 +55,7 @@ class PlainStep(Case):
             ((i32([0, 2, 2]), i32([0, 1, 1, 3])), [3, 4, 5]),
         ]:
             self.assertEqual(
-                self.call(ops.rebuild_padding, *first, *layout, None, False).ravel().tolist(), rows
+                self.check(ops.rebuild_padding, *first, *layout, None, False).ravel().tolist(), rows
             )
 
     @on_backends()
@@ -61,10 +69,10 @@ class PlainStep(Case):
         logits, scores = f32([[2, -1, 4, 1, 3]]), [f32([x]) for x in (2, 0.5, 0.25, 0.5)]
         bans, lengths = (i64([[4, 3]]), i64([1])), (i64([2]), i64([3]), i64([2]))
         args = i64([[1, -1, 0, 0, -1]]), logits, *scores, *bans, i64([1]), *lengths
-        out = self.call(ops.get_token_penalty_multi_scores, *args)
+        out = self.check(ops.get_token_penalty_multi_scores, args[0], logits.copy(), *args[2:])
         self.assert_same(out, f32([[-0.5, -4, -2e10, 2, -1e10]]))
 
-        args = i64([[1, 0, 0, -1]]), i64([1]), logits.repeat(2, axis=0), *scores, *bans, *lengths
+        args = i64([[1, 0, 0, -1]]), i64([1]), f32([[2, -1, 4, 1, 3]] * 2), *scores, *bans, *lengths
         layout = i32([2]), i32([0, 0]), i32([0, 2]), 0
         out = self.call(ops.speculate_get_token_penalty_multi_scores, *args, *layout)
         self.assert_same(out, f32([[-0.5, -2, -2e10, 2, -1e10], [-0.5, -2, 8, 2, -1e10]]))
@@ -75,6 +83,9 @@ class PlainStep(Case):
         history = i64([[0] * 4, [0] * 4, [8, -1, 5, 6]]), i64([1] * 3), i64([1, 3, 3])
         sequences = i64([[[5, 6]]] * 3), i32([[2]] * 3), i64([2, 0, 0]), False
         after = self.written(ops.set_stop_value_multi_ends, *first, *history, *sequences)
+        self.assertEqual([after[i] for i in (0, 4, 1)], [[9, 2, 2], [9, 2, 2], [0, 1, 1]])
+        pre_ids = history[0][:, 1:].copy(), history[2]
+        after = self.written(ops.set_stop_value_multi_ends, *first, *pre_ids, *sequences)
         self.assertEqual([after[i] for i in (0, 4, 1)], [[9, 2, 2], [9, 2, 2], [0, 1, 1]])
 
     @on_backends()
@@ -103,7 +114,7 @@ class PlainStep(Case):
     def test_another_form_is_told_those_that_we_take(self):
         message = r"form get_padding_offset\(input_ids, cum_offsets.* and the form .*token_num\)$"
         self.assert_refused(
-            TypeError, message, ops.get_padding_offset, IDS, THIS, None, None, None, 5
+            TypeError, message, ops.get_padding_offset, IDS, THIS, ENCODER, DECODER, None, 5
         )
 
     @on_backends("numpy")
@@ -190,8 +201,32 @@ class SpeculativeStep(Case):
         for end, expected in [(2, [[4, 5, 9, -1], [3]]), (5, [[4, 5, -1, -1], [2]])]:
             first = i64([[0] * 4]), zero, i64([[7, 4, 5, 6]]), i64([4, 5, 9, 1]), None, None, None
             rest = f32([1]), no, zero, i32([4]), i64([end]), no, zero, zero, i64([99]), i64([0])
-            args = [np.copy(x) if np.ndim(x) else x for x in (*first, *rest, 0, 0, 2, False, False)]
+            args = *first, *rest, 0, 0, 2, False, False
             self.assertEqual(self.written(ops.verify_draft_tokens, *args)[:2], expected)
+
+    @on_backends()
+    def test_verifying_has_no_window(self):
+        """An earlier kernel of FastDeploy's took a second choice if first choices followed it."""
+        zero, no = i32([0]), flags(0)
+        first = i64([[0] * 3]), zero, i64([[7, 4, 5]]), None, i64([[3, 4], [5, 0], [6, 0]])
+        rest = f32([[1, 0]] * 3), i32([1] * 3), f32([1]), no, zero, i32([3]), i64([2]), no, zero
+        args = *first, *rest, zero, i64([99]), i64([0]), 0, 1, 0, False, False
+        self.assertEqual(self.written(ops.verify_draft_tokens, *args)[:2], [[3, -1, -1], [1]])
+
+    @on_backends()
+    def test_a_count_past_the_history_is_refused(self):
+        for op, count in [
+            (ops.speculate_get_token_penalty_multi_scores, "cur_len"),
+            (ops.speculate_set_stop_value_multi_seqs, "step_idx"),
+            (ops.unified_update_model_status, "step_idx"),
+        ]:
+            call = getattr(AllCalls(np.random.default_rng(4)), op.__name__)()
+            call |= {name: call[name] & False for name in {"stop_flags", "is_paused"} & set(call)}
+            room = call["token_ids_all"].shape[1] - call["prompt_lens"]
+            room = room.ravel()[: len(call["token_ids_all"])]
+            message = rf"{count} is \d+ in row \d+, but token_ids_all has \d+ columns"
+            self.assert_refused(ValueError, message, op, **call | {count: room + 1})
+            self.call(op, **call | {count: room})
 
     @on_backends()
     def test_a_stop_sequence_across_steps(self):
@@ -224,3 +259,18 @@ class SpeculativeStep(Case):
         first = i64([[1, 2, 3, 4, 5, 9, 2, 3]]), i64([5]), i64([3]), i32([3]), i64([[3, 0, 0, 0]])
         after = self.written(ops.ngram_match, *first, i32([1]), i32([0]), i32([7]), i64([99]), 2, 3)
         self.assertEqual(after[4:6], [[3, 4, 5, 0], [3]])
+
+    @on_backends()
+    def test_drafts_padded_for_a_graph(self):
+        """A row with one draft, a row with none, a prefill and an idle row."""
+        texts = i64([[1, 2, 3, 2]] * 4), i64([3, 1, 3, 3]), i64([1] * 4), i32([3] * 4)
+        rest = i32([1, 1, 3, 1]), i32([0, 0, 3, 0]), i32([3, 1, 0, 0]), i64([99] * 4), 2
+        args = *texts, i64([[2, 0, 0, 0]] * 4), *rest
+        for pads, drafts, lengths in [
+            (True, [2, 3, 3, 0, 2, 2, 2, 0], [3, 3, 3, 0]),
+            (False, [2, 3, 0, 0, 2, 0, 0, 0], [2, 1, 3, 0]),
+        ]:
+            after = self.written(ops.ngram_match, *args, 2, pads)
+            self.assertEqual(after[4:6], [drafts + [2, 0, 0, 0] * 2, lengths])
+        message = "max_draft_tokens must be 0 to 3, got 4"
+        self.assert_refused(ValueError, message, ops.ngram_match, *args, 4, True)

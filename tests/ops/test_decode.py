@@ -244,9 +244,8 @@ class SetStopValueTest(InPlaceTest):
         self.assert_refused(ValueError, r"end_ids .*\[1 or", op, **stop_example(end_ids=i64([])))
         wide = stop_example(stop_seqs_len=np.zeros((4, 2), np.int32))
         self.assert_refused(ValueError, r"stop_seqs_len .*\[4 or more, 1\]", op, **wide)
-        *first, history, step, sequences, lengths, beam = arguments.values()
+        *first, _, _, _, _, beam = arguments.values()
         self.assert_other_form(op, *first, beam)
-        self.assert_other_form(op, *first, history, step, sequences, lengths, step, beam)
 
     @on_backends("emulator")
     def test_one_launch(self):

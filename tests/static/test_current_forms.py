@@ -56,4 +56,5 @@ class CurrentForms(unittest.TestCase):
         for name in vars(AllCalls):
             if not name.startswith("_"):
                 with self.subTest(name):
-                    self.check(getattr(gpu, name.removesuffix("_2026")), example(name))
+                    public = max(filter(name.startswith, gpu.__all__), key=len)
+                    self.check(getattr(gpu, public), example(name))

@@ -22,18 +22,15 @@ void run(Call& call) {
                              .bad_encoder = call.alarm(encoder)};
 
   if (call.checks_contents()) {
+    const HistoryRoom room(call, params.pre_ids, pre_ids, step_idx);
     HistoryParams host = params;
-    host.pre_ids = on_host(call, host.pre_ids);
     host.encoder = call.on_host(encoder).vector<const int32_t>();
     host.decoder = call.on_host(decoder).vector<const int32_t>();
     host.step_idx = call.on_host(step_idx).vector<const int64_t>();
     host.stop_flags = call.on_host(stop_flags).vector<const bool>();
     for (int64_t row = 0; row < batch; ++row) {
       if (!host.records(row)) continue;
-      if (host.step_idx[row] >= host.pre_ids[row].size) {
-        step_idx.reject("is ", host.step_idx[row], " in row ", row, ", but ", pre_ids.name(),
-                        " has ", host.pre_ids[row].size, " columns for generated ids");
-      }
+      room.expect(row, 1);
       if (host.fed_column(row) >= host.input_ids.cols) {
         encoder.reject("is ", host.encoder[row], " in row ", row, ", but input_ids has ",
                        host.input_ids.cols, " columns");

@@ -77,6 +77,14 @@ void run_speculative(Call& call) {
   params.sequences =
       call["batch_id_per_token_output"].vector<const int32_t>(at_least(params.logits.rows));
   params.first_rows = call["cu_seqlens_q_output"].vector<const int32_t>(at_least(params.batch));
+  params.bad_cur_len = call.alarm(call["cur_len"]);
+  if (call.checks_contents()) {
+    const HistoryRoom room(call, params.pre_ids, call["token_ids_all"], call["cur_len"]);
+    const auto sequences = call.on_host(call["batch_id_per_token_output"]).vector<const int32_t>();
+    for (int64_t row = 0; row < params.logits.rows; ++row) {
+      if (within(sequences[row], params.batch)) room.expect(sequences[row]);
+    }
+  }
   launch(call, params);
 }
 

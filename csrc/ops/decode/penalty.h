@@ -49,7 +49,7 @@ struct PenaltyParams {
   int64_t batch;
   // In a speculative step: the sequence of each row of logits, and the first row of each sequence.
   Vector<const int32_t> sequences, first_rows;
-  Alarm bad_prompt_len;
+  Alarm bad_prompt_len, bad_cur_len;
 
   FD_SHARED bool is_speculative() const { return sequences.size > 0; }
   FD_SHARED int64_t sequence_of(int64_t row) const {
@@ -77,7 +77,9 @@ struct PenaltyParams {
     const int64_t length = cur_len[own], drafts = is_speculative() ? row - first_rows[own] : 0;
     if (length < 0) return;
     if (length < min_len[own] && drafts < min_len[own] - length) visit(eos_ids, kEarlyEnd);
-    if (!is_speculative()) {
+    if (is_speculative()) {
+      bad_cur_len.check(length <= pre_ids[own].size);
+    } else {
       const int64_t count = prompt_len[own];
       bad_prompt_len.check(count <= prompt_ids.cols);
       visit(first(prompt_ids[own], count), kInPrompt);

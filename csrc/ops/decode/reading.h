@@ -21,12 +21,28 @@ Generated<T> read_generated(Call& call, const Arg& buffer, int64_t batch) {
   return generated;
 }
 
-// The same, for host code to ask how much room each row has.
+// Host code's check that a row's count of generated ids fits the columns after its prompt.
 template <class T>
-Generated<T> on_host(Call& call, Generated<T> generated) {
-  generated.prompt_lens = call.on_host(call.args.or_none("prompt_lens")).vector<const int64_t>();
-  return generated;
-}
+class HistoryRoom {
+ public:
+  HistoryRoom(Call& call, Generated<T> generated, const Arg& buffer, const Arg& counts)
+      : generated_(generated), buffer_(buffer), counts_(call.on_host(counts)) {
+    generated_.prompt_lens = call.on_host(call.args.or_none("prompt_lens")).vector<const int64_t>();
+  }
+
+  int64_t count(int64_t row) const { return counts_.vector<const int64_t>()[row]; }
+
+  // `spare` more columns must be free.
+  void expect(int64_t row, int64_t spare = 0) const {
+    if (count(row) <= generated_[row].size - spare) return;
+    counts_.reject("is ", count(row), " in row ", row, ", but ", buffer_.name(), " has ",
+                   generated_[row].size, " columns for generated ids");
+  }
+
+ private:
+  Generated<T> generated_;
+  const Arg &buffer_, counts_;
+};
 
 inline StopSequences read_stop_sequences(const Call& call, Extent rows) {
   const auto ids = call["stop_seqs"].any_array(DType::kInt64, rows, kAnySize, kAnySize);

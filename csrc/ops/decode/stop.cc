@@ -23,16 +23,12 @@ void run(Call& call) {
                           .bad_step = call.alarm(step_idx)};
 
   if (call.checks_contents()) {
-    const auto steps = call.on_host(step_idx).vector<const int64_t>();
+    const HistoryRoom room(call, params.pre_ids, pre_ids, step_idx);
     const StopSequences sequences{params.sequences.ids,
                                   call.on_host(call["stop_seqs_len"]).matrix<const int32_t>()};
-    const auto history = on_host(call, params.pre_ids);
     for (int64_t row = 0; row < sampled.size; ++row) {
       // A row with no sequence to compare never reads its history.
-      if (steps[row] > history[row].size && sequences.any_can_match(row, steps[row])) {
-        step_idx.reject("is ", steps[row], " in row ", row, ", but ", pre_ids.name(), " has ",
-                        history[row].size, " columns for generated ids");
-      }
+      if (sequences.any_can_match(row, room.count(row))) room.expect(row);
     }
   }
   call.launch(Each<StopParams>{params});
@@ -44,6 +40,15 @@ const RegisterOp op(
                     tensor("seq_lens"), tensor("end_ids"), tensor("next_tokens").in_place(),
                     tensor("pre_ids"), tensor("step_idx"), tensor("stop_seqs"),
                     tensor("stop_seqs_len"), flag("beam_search"), flag("prefill_one_step_stop")},
+     .run = run});
+
+const RegisterOp op_with_min_tokens(
+    {.name = "set_stop_value_multi_ends_with_min_tokens",
+     .parameters = {tensor("topk_ids").in_place(), tensor("stop_flags").in_place(),
+                    tensor("seq_lens"), tensor("end_ids"), tensor("next_tokens").in_place(),
+                    tensor("pre_ids"), tensor("step_idx"), tensor("stop_seqs"),
+                    tensor("stop_seqs_len"), tensor("min_tokens"), flag("beam_search"),
+                    flag("prefill_one_step_stop")},
      .run = run});
 
 const RegisterOp op_2026(

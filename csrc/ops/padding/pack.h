@@ -105,14 +105,17 @@ struct PackParams {
   }
 };
 
-// The running sum of the rows' tokens, or with `encoder`, of those that need logits.
+// The running sum of the rows' tokens. With `encoder` it counts only those that need logits, and
+// with `decoder` also those of earlier steps.
 struct StartsParams {
-  Vector<const int32_t> this_time, encoder;
+  Vector<const int32_t> this_time, encoder, decoder;
   int64_t most;                  // no sum passes it
   Vector<int32_t> starts, copy;  // the second may be empty
 
   FD_SHARED int64_t length(int64_t row) const {
-    const int64_t tokens = row < this_time.size ? greater(this_time[row], 0) : 0;
+    if (row >= this_time.size) return 0;
+    const int64_t tokens = greater(this_time[row], 0);
+    if (decoder.size > 0) return tokens + greater(decoder[row], 0);
     return tokens > 0 && encoder.size > 0 && encoder[row] != 0 ? 1 : tokens;
   }
 

@@ -55,6 +55,7 @@ StartsParams pack(Call& call) {
     params.draft_tokens = call["draft_tokens"].matrix<const int64_t>(rows);
     params.encoder = encoder.vector<const int32_t>(rows);
   }
+  const auto decoder = call.args.or_none("seq_lens_decoder").vector<const int32_t>(rows);
   const int64_t tokens = call["token_num"].integer_in({0, INT32_MAX});
   if (tokens > 0) {
     if (call.checks_contents()) check_contents(call, params, tokens);
@@ -72,6 +73,10 @@ StartsParams pack(Call& call) {
   call.launch(sums);
   params.boundaries = Boundaries::from_starts({sums.starts.data, sums.starts.size}, this_time.size);
   call.launch(params);
+  if (decoder.size > 0 && tokens > 0) {
+    call.launch(StartsParams{
+        .this_time = this_time, .decoder = decoder, .most = INT32_MAX, .starts = sums.copy});
+  }
   return sums;
 }
 
@@ -95,6 +100,15 @@ const RegisterOp plain_op({.name = "get_padding_offset_2026",
                            .outputs = {"ids", "batch_id_per_token", "cu_seqlens_q", "cu_seqlens_k"},
                            .infer = infer_pack,
                            .run = [](Call& call) { pack(call); }});
+
+const RegisterOp op_with_past(
+    {.name = "get_padding_offset_with_past",
+     .parameters = {tensor("input_ids"), tensor("seq_lens_this_time"),
+                    tensor("draft_tokens").optional(), tensor("seq_lens_encoder").optional(),
+                    tensor("seq_lens_decoder").optional(), integer("token_num")},
+     .outputs = {"ids", "batch_id_per_token", "cu_seqlens_q", "cu_seqlens_k"},
+     .infer = infer_pack,
+     .run = [](Call& call) { pack(call); }});
 
 const RegisterOp speculative_op(
     {.name = "speculate_pre_process",

@@ -56,7 +56,8 @@ struct NgramParams {
   Matrix<int64_t> draft_tokens;
   Vector<int32_t> this_time;
   int64_t max_ngram_size, budget;
-  int first_column;  // of the generated ids: 1 in the older form, which leaves a slot empty
+  int64_t fewest_drafts;  // a decoding row with fewer repeats its last token
+  int first_column;       // of the generated ids: 1 in the older form, which leaves a slot empty
   Alarm bad_prompt_len, bad_step, bad_draft_count;
 
   FD_SHARED bool is_prefill(int64_t row) const { return encoder[row] > 0; }
@@ -87,8 +88,10 @@ struct NgramParams {
   // got less than they demanded, but then they left a room of 1 at most, which allows no drafts.
   FD_SHARED void commit(int64_t row, Vector<const int64_t> drafts, int64_t room) const {
     if (is_prefill(row)) return;
-    const int64_t count = room > 1 ? lesser(drafts.size, room) : 0;
+    int64_t count = room > 1 ? lesser(drafts.size, room) : 0;
     for (int64_t i = 0; i < count; ++i) draft_tokens[row].set(1 + i, drafts[i]);
+    for (; is_decode(row) && count < fewest_drafts; ++count)
+      draft_tokens[row].set(1 + count, draft_tokens[row][count]);
     this_time.set(row, static_cast<int32_t>(is_decode(row) + count));
   }
 };

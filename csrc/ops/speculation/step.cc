@@ -86,7 +86,15 @@ void run_stop(Call& call) {
       call["stop_flags"].vector<const bool>(rows),
       read_stop_sequences(call, rows),
       {call["end_ids"].vector<const int64_t>(at_least(1))},
-      call.expect_values(call["accept_num"], accepted.rows, {0, accepted.cols})};
+      call.expect_values(call["accept_num"], accepted.rows, {0, accepted.cols}),
+      call.expect_values(call["step_idx"], accepted.rows, kAnySize)};
+  if (call.checks_contents()) {
+    const HistoryRoom room(call, params.generated, call["token_ids_all"], call["step_idx"]);
+    const auto stop_flags = call.on_host(call["stop_flags"]).vector<const bool>();
+    for (int64_t row = 0; row < accepted.rows; ++row) {
+      if (!stop_flags[row]) room.expect(row);
+    }
+  }
   call.launch(Each<AcceptedStopParams>{params});
 }
 
@@ -120,6 +128,14 @@ void run_record(Call& call) {
   params.step_bounds = call.expect_values(call["step_idx"], slots, kLengths);
   params.encoder_bounds = call.expect_values(call["seq_lens_encoder"], slots, kLengths);
   params.decoder_bounds = call.expect_values(call["seq_lens_decoder"], slots, kLengths);
+  if (call.checks_contents()) {
+    const HistoryRoom room(call, params.generated, call["token_ids_all"], call["step_idx"]);
+    const auto is_stopped = call.on_host(call["stop_flags"]).vector<const bool>();
+    const auto is_paused = call.on_host(call["is_paused"]).vector<const bool>();
+    for (int64_t row = 0; row < slots; ++row) {
+      if (!is_stopped[row] && !is_paused[row]) room.expect(row);
+    }
+  }
   launch_reporting(call, params, call["has_running_seqs"]);
 }
 

@@ -92,16 +92,16 @@ struct AcceptedStopParams {
   Vector<const bool> stop_flags;
   StopSequences sequences;
   EndIds end_ids;
-  Bounds count_bounds;
+  Bounds count_bounds, step_bounds;
 
   FD_SHARED int64_t num_items() const { return accepted.rows; }
 
   FD_SHARED void process(int64_t row) const {
     const Vector<const int64_t> history = generated[row];
-    const int64_t step = step_idx[row],
+    const int64_t step = step_bounds.check(step_idx[row]),
                   count = clamped(count_bounds.check(counts[row]), accepted.cols);
-    if (stop_flags[row] || !within(step, history.size + 1) || step + count < min_tokens[row])
-      return;
+    if (stop_flags[row] || !step_bounds.alarm.check(within(step, history.size + 1))) return;
+    if (step + count < min_tokens[row]) return;
     const auto token_at = [&](int64_t i) {
       return i < step ? history[i] : accepted[row][i - step];
     };
@@ -141,6 +141,7 @@ struct RecordParams {
     const Vector<int64_t> history = generated[row];
     const int64_t step = clamped(step_bounds.check(step_idx[row]), INT32_MAX),
                   offered = clamped(count_bounds.check(counts[row]), outputs.cols);
+    step_bounds.alarm.check(step <= history.size);
     int64_t count = 0;
     bool ends = false;
     for (; count < offered && !ends; ++count) {

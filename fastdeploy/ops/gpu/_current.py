@@ -1,5 +1,5 @@
 # mypy: disable-error-code="empty-body"
-"""The forms of spring 2026, for the ops that also have an older one under the same name.
+"""The forms of spring 2026 and their variants, for the ops that also have an older form.
 
 `token_ids_all` is int64 [B, N]. A row has its prompt in the first `prompt_lens` columns, and then
 its history of generated ids.
@@ -23,6 +23,18 @@ def get_padding_offset_2026(
     prefill read from there. `token_num` may be more than the rows have: the spare slots then hold
     id 2 and row -1. If it is 0, every boundary is 0.
     """
+
+
+@compiled()
+def get_padding_offset_with_past(
+    input_ids: Tensor,
+    seq_lens_this_time: Tensor,
+    draft_tokens: Tensor | None,
+    seq_lens_encoder: Tensor | None,
+    seq_lens_decoder: Tensor | None,
+    token_num: int,
+) -> list[Tensor]:
+    """With `seq_lens_decoder`, `cu_seqlens_k` also counts each row's tokens of earlier steps."""
 
 
 @compiled()
@@ -99,6 +111,25 @@ def set_stop_value_multi_ends_2026(
 
 
 @compiled()
+def set_stop_value_multi_ends_with_min_tokens(
+    topk_ids: Tensor,
+    stop_flags: Tensor,
+    seq_lens: Tensor,
+    end_ids: Tensor,
+    next_tokens: Tensor,
+    pre_ids: Tensor,
+    step_idx: Tensor,
+    stop_seqs: Tensor,
+    stop_seqs_len: Tensor,
+    min_tokens: Tensor,
+    beam_search: bool,
+    *,
+    prefill_one_step_stop: bool = False,
+) -> None:
+    """It has the older form's `pre_ids`, and the current form's `min_tokens`."""
+
+
+@compiled()
 def update_inputs_2026(
     stop_flags: Tensor,
     not_need_stop: Tensor,
@@ -130,4 +161,26 @@ def ngram_match_2026(
 ) -> None:
     """The history follows the prompt in `token_ids_all`, with no empty slot: the latest token is in
     column `prompt_lens + step_idx - 1`.
+    """
+
+
+@compiled()
+def ngram_match_with_padding(
+    token_ids_all: Tensor,
+    prompt_lens: Tensor,
+    step_idx: Tensor,
+    draft_token_num: Tensor,
+    draft_tokens: Tensor,
+    seq_lens_this_time: Tensor,
+    seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor,
+    max_dec_len: Tensor,
+    max_ngram_size: int,
+    max_draft_tokens: int,
+    pad_to_max: bool,
+    *,
+    token_budget: int = 128,
+) -> None:
+    """With `pad_to_max`, a decoding row repeats its last token until it has `max_draft_tokens`
+    drafts, whatever the budget. Each step then has the same shape, as a CUDA graph needs.
     """

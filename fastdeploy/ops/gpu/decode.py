@@ -12,11 +12,7 @@ from ._compiled import compiled
 from ._drop_in import drop_in, or_current_form
 
 
-def _starts_with_ids_and_logits(args: tuple[Tensor, ...]) -> bool:
-    return getattr(args[1], "dtype", None) != getattr(args[0], "dtype", None)
-
-
-@or_current_form(_current.get_token_penalty_multi_scores_2026, _starts_with_ids_and_logits)
+@or_current_form(_current.get_token_penalty_multi_scores_2026)
 def get_token_penalty_multi_scores(
     pre_ids: Tensor,
     prompt_ids: Tensor,
@@ -131,7 +127,9 @@ def set_value_by_flags_and_idx(
     )
 
 
-@or_current_form(_current.set_stop_value_multi_ends_2026)
+@or_current_form(
+    _current.set_stop_value_multi_ends_2026, _current.set_stop_value_multi_ends_with_min_tokens
+)
 def set_stop_value_multi_ends(
     topk_ids: Tensor,
     stop_flags: Tensor,

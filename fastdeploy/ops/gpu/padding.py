@@ -6,16 +6,12 @@ B is the batch, L the padded width, T the number of packed tokens. Lengths and o
 
 from __future__ import annotations
 
-import numbers
-
 from ..._binding import Tensor, call
 from . import _current
 from ._drop_in import drop_in, or_current_form
 
 
-@or_current_form(
-    _current.rebuild_padding_2026, lambda args: not isinstance(args[7], numbers.Integral)
-)
+@or_current_form(_current.rebuild_padding_2026)
 def rebuild_padding(
     tmp_out: Tensor,
     cu_seqlens_q: Tensor,
@@ -75,7 +71,7 @@ def rebuild_padding(
     )[0]
 
 
-@or_current_form(_current.get_padding_offset_2026)
+@or_current_form(_current.get_padding_offset_2026, _current.get_padding_offset_with_past)
 def get_padding_offset(
     input_ids: Tensor,
     cum_offsets: Tensor,

@@ -2,32 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._binding import Tensor, call
 from ..._checks import check_int
+from ..._results import Sampled, Scored, Verified, named
 
 _MOST_LOGPROBS = 1024  # kMostRanked in csrc/ops/sampling/row.h
-
-
-# These are built with `tuple.__new__`. Paddle 3's bytecode tracer turns a call of the class into a
-# plain tuple, and Paddle 2's source tracer breaks `_make`.
-class Sampled(NamedTuple):
-    ids: Tensor
-    logprob: Tensor
-    rank: Tensor
-    top_ids: Tensor
-    top_logprobs: Tensor
-
-
-class Scored(NamedTuple):
-    logprob: Tensor
-    rank: Tensor
-
-
-class Verified(NamedTuple):
-    ids: Tensor
-    counts: Tensor
 
 
 def sample(
@@ -111,7 +92,7 @@ def all_options(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     for name in given:
         if name not in _DEFAULTS:
             raise TypeError(f"{caller}() got an unexpected keyword argument '{name}'")
-    return _DEFAULTS | given
+    return {**_DEFAULTS, **given}  # PyTorch 2.7 cannot compile the operator |
 
 
 def call_sampler(op: str, logits: Tensor, options: dict[str, Any], *more: Any) -> list[Tensor]:
@@ -155,7 +136,7 @@ def sample_with_logprobs(
         scores = call_sampler("processed_logprobs", logits, options, ids, num_logprobs)
     else:
         scores = call("logprobs", logits, ids, num_logprobs, options["vocab_size"])
-    return tuple.__new__(Sampled, [ids, *scores])
+    return named(Sampled, [ids, *scores])
 
 
 def token_logprobs(
@@ -181,7 +162,7 @@ def token_logprobs(
         >>> np.exp(logprob).round(3).tolist(), rank.tolist()
         ([0.25, 1.0], [3, 0])
     """
-    return tuple.__new__(Scored, call("token_logprobs", logits, ids, temperature, vocab_size))
+    return named(Scored, call("token_logprobs", logits, ids, temperature, vocab_size))
 
 
 def banned_next_ids(
@@ -241,4 +222,4 @@ def verify_drafts(
     """
     options = all_options("verify_drafts", options)
     outputs = call_sampler("verify_drafts", logits, options, draft_ids, seq_lens_output)
-    return tuple.__new__(Verified, outputs)
+    return named(Verified, outputs)

@@ -76,7 +76,7 @@ def speculate_get_output_padding_offset(
     )
 
 
-@or_current_form(_current.ngram_match_2026)
+@or_current_form(_current.ngram_match_2026, _current.ngram_match_with_padding)
 def ngram_match(
     input_ids: Tensor,
     input_ids_len: Tensor,

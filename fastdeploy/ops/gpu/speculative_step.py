@@ -241,8 +241,9 @@ def unified_update_model_status(
 
     The output is cut after an end token or at `max_dec_len`, where its last token becomes
     `end_tokens[0]`, and the row is then flagged. The last token kept goes to `step_input_ids[:,
-    0]`. Tokens past the buffer's end are not stored. A row of the batch that was flagged or paused
-    is flagged and gets lengths of 0. `has_running_seqs` may be on the CPU, at the cost of a sync.
+    0]`. Tokens past the buffer's end are not stored, and a row that runs on after that is bad
+    input. A row of the batch that was flagged or paused is flagged and gets lengths of 0.
+    `has_running_seqs` may be on the CPU, at the cost of a sync.
 
     Example:
         >>> import numpy as np
