@@ -61,6 +61,8 @@ def _paddle_binding() -> Binding:
 
 
 def _torch_binding() -> Binding:
+    if (version := sys.modules["torch"].__version__) < (2, 7):
+        raise ImportError(f"fastdeploy-ops needs PyTorch 2.7 or later, but this is {version}")
     from . import torch_ops
 
     # Entered ahead of any call, since torch.compile would compile again after this table changed.

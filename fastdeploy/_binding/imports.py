@@ -13,7 +13,7 @@ from types import ModuleType
 def when_imported(package: str, action: Callable[[], object]) -> None:
     """Runs `action` now if `package` is loaded, and otherwise as the last step of its import."""
     if sys.modules.get(package) is not None:
-        action()
+        _run(action)
         return
     _watcher.actions.setdefault(package, []).append(action)
     if _watcher not in sys.meta_path:
@@ -40,18 +40,19 @@ class _Watcher:
 
             def load_and_act(module: ModuleType) -> None:
                 load(module)
-                self._act(module.__name__)
+                for action in self.actions.pop(module.__name__, ()):
+                    _run(action)
 
             spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
         return spec
 
-    def _act(self, name: str) -> None:
-        for action in self.actions.pop(name, ()):
-            try:
-                action()
-            except ImportError as error:
-                # The user's import is not ours to fail. A call of an op raises the same error.
-                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+def _run(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except ImportError as error:
+        # The user may never pass us a tensor of this framework. A call that does raises the error.
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 _watcher = _Watcher()

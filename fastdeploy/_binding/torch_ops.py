@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _is_alias_of,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -75,26 +76,40 @@ def _call_registered(op: str, values: tuple[Any, ...]) -> list[torch.Tensor]:
         if parameter.is_written and not is_dynamo_compiling() and tensor.is_neg():
             raise TypeError(f"{op}: {parameter.name} is written in place, but is a negated view")
         torch_gradients.refuse_tangent(op, tensor)
-    outputs = getattr(torch.ops.fastdeploy, op).default(*schema.to_arguments(values))
+    outputs = torch_gradients.call(op, *schema.to_arguments(values))
     for parameter, tensor in tensors:
         if parameter.is_written:
             torch_gradients.mark_overwritten(op, tensor)
-    return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs or ())
+    return outputs
 
 
 def _run(schema: Schema, *arguments: Any) -> Any:
-    return schema.to_result(runtime.call(schema.op, schema.to_values(arguments)))
+    values = schema.to_values(arguments)
+    return schema.to_result(runtime.call(schema.op, _with_copies_restored(schema, values)))
+
+
+def _with_copies_restored(schema: Schema, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A compiler drops a clone that is only read, even beside a write to the tensor itself."""
+    pairs = list(zip(schema.parameters, values, strict=True))
+    written = [value for each, value in pairs if each.is_written and value is not None]
+
+    def is_shared(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and any(_is_alias_of(value, x) for x in written)
+
+    return tuple(x.clone() if not each.is_written and is_shared(x) else x for each, x in pairs)
 
 
 def _register(op: str) -> Schema:
     schema = Schema(op)
     written = [parameter.name for parameter in schema.parameters if parameter.is_written]
+    # PyTorch 2.7 takes no tags. The nonce alone then keeps its compiler from merging two draws.
+    is_tagged = schema.draws_seeds and torch.__version__ >= "2.8"
     registered = torch.library.custom_op(
         f"fastdeploy::{op}",
         functools.partial(_run, schema),
         mutates_args=written,
         schema=schema.text,
-        tags=[torch.Tag.nondeterministic_seeded] * schema.draws_seeds,
+        **{"tags": [torch.Tag.nondeterministic_seeded]} if is_tagged else {},
     )
     registered.register_fake(schema.fake_result)
     if not written:

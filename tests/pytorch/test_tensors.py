@@ -43,6 +43,31 @@ def test_the_lookup_has_its_gradient(mode):
     assert weight.grad.tolist() == [[2], [0], [12]]
 
 
+def test_torch_func_gets_the_lookups_gradient():
+    def loss(weight, ids):
+        return ops.embedding_gather(ids, weight).square().sum()
+
+    weight = torch.tensor([[1.0], [2.0], [3.0]])
+    assert torch.func.grad(loss)(weight, IDS).tolist() == [[2], [0], [12]]
+    assert torch.func.jacrev(loss)(weight, IDS).tolist() == [[2], [0], [12]]
+    per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weight, IDS)
+    assert per_sample.tolist() == [[[2], [0], [6]], [[0], [0], [6]]]
+
+
+def test_torch_func_asks_the_other_ops_for_a_gradient_only_when_it_needs_one():
+    def best(logits):
+        return logits.gather(1, ops.sample_with_logprobs(logits, 1, top_k=1).top_ids).sum()
+
+    def penalised(logits):
+        penalise(logits := logits + 1)
+        return logits.sum()
+
+    assert torch.func.grad(best)(torch.eye(2)).tolist() == [[1, 0], [0, 1]]
+    for loss in penalised, lambda logits: ops.token_logprobs(logits, IDS[0, :1]).logprob.sum():
+        with pytest.raises(NotImplementedError, match="has no gradient"):
+            torch.func.grad(loss)(torch.ones(1, 4))
+
+
 def test_a_gradient_of_that_gradient_is_refused():
     weight = torch.ones(3, 1, requires_grad=True)
     loss = ops.embedding_gather(IDS, weight).square().sum()
@@ -84,15 +109,19 @@ def test_a_write_bumps_the_version():
 
 
 def test_inductor_runs_a_step_that_writes_and_draws():
-    def step(logits):
+    def step(logits, ids):
         penalise(logits)
+        # Inductor drops this clone, and gives the op one tensor twice.
+        one, no = torch.ones(1, dtype=torch.int32), torch.tensor([False])
+        ops.set_value_by_flags_and_idx(ids, ids.clone(), one, 0 * one, one, one.long(), no)
         return ops.sample_with_logprobs(logits, 2, top_k=50)
 
     results = []
     for function in step, compiled(step, backend="inductor"):
-        logits = torch.arange(1000.0)[None] / 500
+        logits, ids = torch.arange(1000.0)[None] / 500, torch.tensor([[5, 6]])
         torch.manual_seed(0)
-        results.append([function(logits)._asdict() for _ in range(3)] + [logits])
+        results.append([function(logits, ids)._asdict() for _ in range(3)] + [logits])
+        assert ids.tolist() == [[5, 5]]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
