@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm as hub_tqdm
 
 
@@ -42,6 +42,12 @@ class Snapshot:
         try:
             self._download(file, commit)
         except LocalEntryNotFoundError as error:
+            # The client takes a mirror's 404 for an outage, unless it has the hub's own header.
+            if (
+                isinstance(cause := error.__cause__, HfHubHTTPError)
+                and cause.response.status_code == 404
+            ):
+                return
             # Weights are fetched last, so a cache that has them has all else that there is.
             self._is_offline = any(self.folder.glob("*.safetensors"))
             if not self._is_offline:

@@ -24,7 +24,7 @@ class Mirror(BaseHTTPRequestHandler):
         is_known, path = revision in ("main", "v2", COMMIT), self.server.folder / name
         data = path.read_bytes() if is_known and path.is_file() else b""
         self.send_response(200 if data else 404)
-        if is_known:
+        if is_known and (data or self.server.explains):
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header(*("ETag", hashlib.sha1(data).hexdigest()) if data else _MISSING)
         self.send_header("Content-Length", str(len(data)))
@@ -44,7 +44,7 @@ _MISSING = "X-Error-Code", "EntryNotFound"
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
-    server.folder, server.asked = tmp_path / "model", []
+    server.folder, server.asked, server.explains = tmp_path / "model", [], True
     oracle.shared_model("llama").save_pretrained(server.folder, max_shard_size="30KB")
     byte_tokenizer().save(str(server.folder / "tokenizer.json"))
     (server.folder / "chat_template.jinja").write_text("{{ 'a' }}")
@@ -101,3 +101,8 @@ def test_what_the_mirror_lacks_is_named(mirror):
     (shard := max(mirror.folder.glob("*.safetensors"))).unlink()
     with pytest.raises(FileNotFoundError, match=f"has no {shard.name}"):
         Checkpoint("some/model").tensors()
+
+
+def test_a_mirror_that_answers_with_a_bare_404(mirror):
+    mirror.explains = False
+    assert LLM("some/model", framework="numpy").chat_prompt(CHAT)
