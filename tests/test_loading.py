@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,3 +78,35 @@ def test_gpu_tensors_in_a_build_without_cuda():
     ids, table = (EmulatedArray.of(np.zeros((1, 1), t), "hopper") for t in ("int64", "float32"))
     with pytest.raises(RuntimeError, match=r"built without CUDA.*FASTDEPLOY_CUDA=ON pip install"):
         binding.call("embedding_gather", (ids, table, 0))
+
+
+def test_a_pytorch_that_is_too_old_stops_only_its_own_tensors():
+    error = import_error_of(
+        "import sys, types, numpy as np\n"
+        "sys.modules['torch'] = torch = types.SimpleNamespace(__version__=(2, 6))\n"
+        "from fastdeploy.ops.gpu import sample\n"
+        "assert sample(np.float32([[0, 9]]), top_k=1) == 1\n"
+        "try: sample(type('Tensor', (), {'__module__': 'torch'})())\n"
+        "except ImportError as error: raise ImportError(f'the call: {error}')"
+    )
+    assert "the call: fastdeploy-ops needs PyTorch 2.7 or later" in error
+
+
+def test_the_interpreters_own_library_path_is_not_hidden():
+    """A RUNPATH would hide it, and conda's libstdc++ with it."""
+    for library in Path(build.__file__).parent.glob("*.so"):
+        entries = subprocess.check_output(["readelf", "--dynamic", library], text=True)
+        assert "(RPATH)" in entries and "(RUNPATH)" not in entries
+
+
+def test_threads_that_cannot_start_name_their_setting():
+    python(
+        "import os, re, resource, numpy as np, pytest\n"
+        "os.environ['FASTDEPLOY_NUM_THREADS'] = '1024'\n"
+        "from fastdeploy.ops.gpu import sample\n"
+        "logits = np.zeros((1024, 1 << 15), np.float32)\n"
+        "used = int(re.search(r'VmSize:\\s*(\\d+)', open('/proc/self/status').read())[1]) << 10\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)\n"
+        "with pytest.raises(RuntimeError, match='could start .* FASTDEPLOY_NUM_THREADS'):\n"
+        "    sample(logits)"
+    )

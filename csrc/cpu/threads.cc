@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "core/compiler.h"
@@ -84,11 +85,15 @@ class Pool {
   // `gate_` counts the places that are left for workers, times this, plus the workers inside.
   static constexpr int kPlace = 2 * kMostThreads;
 
+  void start_workers(int count) try {
+    for (; num_workers_ < count; ++num_workers_) std::thread(&Pool::serve, this).detach();
+  } catch (const std::system_error& error) {
+    fail(ErrorKind::kRuntime, "only ", num_workers_ + 1, " of ", count + 1,
+         " threads could start (", error.what(), "). Set FASTDEPLOY_NUM_THREADS to fewer");
+  }
+
   void open(Job& job, bool wakes_workers) {
-    if (wakes_workers) {
-      for (; num_workers_ < job.threads - 1; ++num_workers_)
-        std::thread(&Pool::serve, this).detach();
-    }
+    if (wakes_workers) start_workers(job.threads - 1);
     job_ = &job;
     gate_ = (job.threads - 1) * kPlace;
     if (wakes_workers && sleepers_ > 0) notify(job_opened_);

@@ -39,11 +39,12 @@ def _paddle(has_cuda_kernels: bool) -> str:
     if importlib.util.find_spec("paddle") is None:
         return "not installed; the ops take NumPy, PyTorch and CuPy arrays"
     try:
-        import paddle
-
+        from .._binding import paddle_import  # noqa: F401
         from .._binding.paddle_ops import installed_paddle
     except ImportError as error:
         return f"unusable: {error}"
+    import paddle
+
     gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
     kernels = "CPU and CUDA" if gpus and has_cuda_kernels else "CPU"
     return f"{installed_paddle()}, {gpus or 'no'} GPU{'s' * (gpus > 1)}: the {kernels} kernels run"

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -331,8 +332,10 @@ def test_memory_that_runs_out(text, message, folder_of, capsys):
     ],
     ids=range(7),
 )
-def test_closed_and_full_streams(command, error):
-    script = f'env -u PYTHONUNBUFFERED "$0" -m fastdeploy {command}'
+def test_closed_and_full_streams(command, error, tmp_path):
+    for tool in "cat", "grep":  # what Paddle's import runs, but for ccache, whose lack it warns of
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    script = f'env -u PYTHONUNBUFFERED PATH="{tmp_path}" "$0" -m fastdeploy {command}'
     run = subprocess.run(["sh", "-c", script, sys.executable], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (1, "", error)
 
