@@ -233,6 +233,10 @@ def hook_clip_grad_norm(around: Around) -> bool:
     return _wrap_function(getattr(paddle.nn.utils, "clip_grad_norm_", None), parameters, around)
 
 
+def hook_unscaling(around: Around) -> bool:
+    return _wrap_method(paddle.amp.AmpScaler, "_unscale", ["optimizer"], around)
+
+
 def hook_optimizers_with_norms(check: Callable[[Any], None]) -> bool:
     """`check(optimizer)` runs as the last step of making one whose update takes a norm."""
 

@@ -116,7 +116,7 @@ def _read_layout(weight: Tensor, spec: ChunkShardingSpec, group: collectives.Gro
 
 
 def _rank_in(group: collectives.Group, what: str, rank: int) -> int:
-    members = list(range(collectives.size())) if group is None else group.ranks
+    members = collectives.members(group)
     if rank not in members:
         hint = "" if dist.is_initialized() else ". Call paddle.distributed.init_parallel_env first"
         raise ValueError(

@@ -48,6 +48,11 @@ def rank(group: Group = None) -> int:
     return group.ranks.index(dist.get_rank())
 
 
+def members(group: Group = None) -> list[int]:
+    """The group's ranks, as the launch counts them."""
+    return list(range(size())) if group is None else group.ranks
+
+
 def place(group: Group = None) -> Any:
     """Where a tensor must be for the group to send it."""
     return paddle.CUDAPlace(dist.ParallelEnv().device_id) if _is_nccl(group) else paddle.CPUPlace()

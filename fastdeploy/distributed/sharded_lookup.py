@@ -20,6 +20,7 @@ from .agreement import Agreement
 from .lookup_checks import check_ids, read_options
 from .pieces import copy, cut, is_empty, join, reshape, spans
 from .sharded_tensor import ShardedTensor
+from .training import averaged
 
 
 def sharded_lookup(
@@ -59,11 +60,11 @@ def sharded_lookup(
 
     def backward(out_grad: Tensor) -> Tensor:
         agree("embedding's backward pass", out_grad)
-        return lookup.backward(reshape(out_grad, [flat.shape[0], shape[-1]]))
+        return lookup.backward(reshape(averaged(out_grad, local), [flat.shape[0], shape[-1]]))
 
     def second_backward(table_grad: Tensor) -> Tensor:
         agree("embedding's second backward pass", table_grad)
-        return forward(table_grad, zero_padding=True)
+        return averaged(forward(table_grad, zero_padding=True), local)
 
     return apply_linear(local, forward, backward, second_backward)
 

@@ -67,6 +67,7 @@ _IS_HOOKED = {
     "DataParallel": paddle_hooks.hook_data_parallel(training.making_data_parallel),
     "grad_clip": paddle_hooks.hook_gradient_clips(training.clip_pairs),
     "clip_grad_norm_": paddle_hooks.hook_clip_grad_norm(training.clip_in_place),
+    "GradScaler": paddle_hooks.hook_unscaling(training.share_overflow),
     "Lamb or LBFGS": paddle_hooks.hook_optimizers_with_norms(training.check_optimizer),
 }
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import paddle
-import paddle.distributed as dist
 
 from .._binding import Tensor
 from . import collectives
@@ -86,12 +85,15 @@ def _scaled(grad: Tensor, norm: Tensor, clipped: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def making_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> Iterator[None]:
-    """It leaves split parameters alone, so copies of one in several groups would drift apart."""
+    """It leaves split parameters alone, so copies of one in several groups would drift apart.
+
+    It averages the other gradients over its ranks, and `sharded_lookup` then does the same.
+    """
     shards = []
     for name, parameter in layers.named_parameters():
         holding = holding_of(parameter)
         if holding and holding.ranks > 1 and not parameter.stop_gradient:
-            own, everyone = _members(holding.group), _members(group)
+            own, everyone = collectives.members(holding.group), collectives.members(group)
             if not set(everyone) <= set(own):
                 raise ValueError(
                     f"DataParallel over ranks {everyone} cannot train {name}, which is split over "
@@ -106,10 +108,27 @@ def making_data_parallel(layers: paddle.nn.Layer, group: collectives.Group) -> I
     finally:
         for shard in shards:
             shard.stop_gradient = False
+    for shard in filter(is_split, layers.parameters()):
+        shard._averaged_over = len(collectives.members(group))
 
 
-def _members(group: collectives.Group) -> list[int]:
-    return list(range(dist.get_world_size())) if group is None else group.ranks
+def averaged(gradient: Tensor, shard: Tensor) -> Tensor:
+    """A term of the shard's gradient, as a `DataParallel` that holds the shard would weigh it."""
+    ranks = getattr(shard, "_averaged_over", 1)
+    if ranks == 1 or is_empty(gradient):
+        return gradient
+    return (gradient.astype("float32") / ranks).astype(gradient.dtype)
+
+
+def share_overflow(unscale: Callable[..., None], scaler: Any, optimizer: Any) -> None:
+    """Stands around a `GradScaler`'s search for overflow, so that all ranks skip the same steps."""
+    unscale(scaler, optimizer)
+    holdings = [holding_of(each) for each in tensors_of(optimizer) if not each.stop_gradient]
+    groups = {each.group_id: each.group for each in holdings if each and each.ranks > 1}
+    for group in groups.values() if scaler.is_enable() else ():
+        scaler._found_inf = (
+            collectives.all_gather(scaler._found_inf.astype("int32"), group).sum(0) > 0
+        )
 
 
 def save_state(state_dict: Callable[..., dict[str, Any]], optimizer: Any) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def whole_table(layer):
         return layer(paddle.arange(6)).numpy()
 
 
-def data_parallel_leaves_parts_alone():
+def data_parallel_keeps_the_parts_and_averages_their_gradients():
     rank = dist.get_rank()
     for kind in KINDS:
         layer = Users(build(kind, 1))
@@ -48,7 +48,7 @@ def data_parallel_leaves_parts_alone():
         wrapped = paddle.DataParallel(layer)  # Paddle needs it to live through the backward pass
         wrapped(paddle.to_tensor(IDS[rank])).square().sum().backward()
         expected = np.split(dense.inner[0].weight.grad.numpy(), 2, int(kind == "columns"))[rank]
-        np.testing.assert_array_equal(layer.inner[0].weight.local.grad.numpy(), expected)
+        np.testing.assert_array_equal(layer.inner[0].weight.local.grad.numpy(), expected / 2)
         np.testing.assert_allclose(layer.scale.grad.numpy(), dense.scale.grad.numpy() / 2, 1e-6)
 
 
@@ -104,6 +104,20 @@ def a_gradient_of_zeros_is_clipped_to_zeros():
     (0 * layer(paddle.to_tensor([1]))).sum().backward()
     assert clip_grad_norm_(layer.weight.local, 1.0).item() == 0
     assert not layer.weight.local.grad.numpy().any()
+
+
+def an_overflow_in_one_shard_skips_the_step_on_every_rank():
+    with mock.patch.object(paddle.amp.grad_scaler, "_dygraph_tracer"):  # it is off on a CPU
+        scaler = paddle.amp.GradScaler(use_dynamic_loss_scaling=False)
+    layer = build("rows", 1)
+    optimizer = paddle.optimizer.SGD(0.5, parameters=layer.parameters())
+    for weight_of_first_row, is_skipped in (math.inf, True), (1.0, False):
+        rows = layer(paddle.to_tensor([0, 5]))
+        scaler.scale((rows * paddle.to_tensor([[weight_of_first_row], [1.0]])).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+        assert (whole_table(layer) == table(1)).all() == is_skipped
 
 
 def optimisers_that_take_norms_are_refused():
@@ -207,10 +221,11 @@ def a_paddle_that_cannot_be_hooked_is_refused():
 @pytest.mark.parametrize(
     "case",
     [
-        data_parallel_leaves_parts_alone,
+        data_parallel_keeps_the_parts_and_averages_their_gradients,
         a_shard_keeps_the_tables_param_attr,
         clipping_takes_the_whole_tables_norm,
         a_gradient_of_zeros_is_clipped_to_zeros,
+        an_overflow_in_one_shard_skips_the_step_on_every_rank,
         optimisers_that_take_norms_are_refused,
         an_optimisers_state_loads_only_on_its_own_rank,
         tracing_is_refused_where_it_would_go_wrong,
@@ -251,6 +266,7 @@ def test_a_hook_sees_that_paddle_has_moved():
         (paddle_hooks.hook_data_parallel, paddle.DataParallel, "__init__"),
         (paddle_hooks.hook_gradient_clips, paddle.nn.ClipGradByGlobalNorm, "__call__"),
         (paddle_hooks.hook_clip_grad_norm, paddle.nn.utils, "clip_grad_norm_"),
+        (paddle_hooks.hook_unscaling, paddle.amp.AmpScaler, "_unscale"),
         (paddle_hooks.hook_optimizers_with_norms, paddle.optimizer.Lamb, "__init__"),
     ]:
         for replacement in moved, None:
