@@ -20,6 +20,7 @@ VIEWS = SLICES | {
 }
 # Paddle's `x[i] = y`.
 ASSIGNMENTS = {"pd_op.set_value_", "pd_op.set_value_with_tensor_"}
+_GUARDS = {"pd_op.share_data_", "pd_op.assign_"}
 
 PREFIX = "fdops_"  # as in custom_op_name, csrc/bindings/paddle_custom_op.cc
 _PARAMETERS = {op: parameters_of(op) for op in dlpack.op_names()}
@@ -132,15 +133,21 @@ class Memories:
         return []
 
 
+def guarded(value: Any) -> Any:
+    """`value`, through an in-place op that does nothing. Paddle's `share_data_` lacks bfloat16."""
+    is_bfloat16 = value.dtype.name == "BFLOAT16"
+    return paddle._C_ops.assign_(value) if is_bfloat16 else paddle._C_ops.share_data_(value)
+
+
 def never_merge(op: Any) -> None:
-    """Paddle merges no op whose result an in-place op uses, and `share_data_` is a free one."""
+    """Paddle merges no op whose result an in-place op uses."""
     for result in op.results():
         users = result.all_used_ops()
         if result.is_combine():
             for user in users:
                 never_merge(user)
-        elif result.is_dense_tensor_type() and all(u.name() != "pd_op.share_data_" for u in users):
+        elif result.is_dense_tensor_type() and all(u.name() not in _GUARDS for u in users):
             here = paddle.pir.get_current_insertion_point()
             paddle.pir.set_insertion_point_after(op)
-            paddle._C_ops.share_data_(result)
+            guarded(result)
             paddle.pir.set_insertion_point(here)

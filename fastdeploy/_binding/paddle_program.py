@@ -15,7 +15,7 @@ from paddle.base.dygraph import base
 from paddle.base.layer_helper import LayerHelper
 
 from . import paddle_bytecode, paddle_gradients, paddle_hooks
-from .paddle_graph import DRAWING, SLICES, VIEWS, never_merge, origin, producer
+from .paddle_graph import DRAWING, SLICES, VIEWS, guarded, never_merge, origin, producer
 from .paddle_slices import refuse_write_to_view
 
 
@@ -48,7 +48,7 @@ def append(
     added = paddle.pir.get_current_insertion_point().prev()
     # Two calls with equal arguments may draw two seeds, or write twice. Outputs pass through their
     # guard against merging, or an export would prune it.
-    outputs = [_C_ops.share_data_(result) for result in results[:num_outputs]]
+    outputs = [guarded(result) for result in results[:num_outputs]]
     never_merge(added)
     for result, output in zip(results, outputs, strict=False):
         # The first is for `paddle_gradients`. The second keeps Paddle from asking for a gradient.
@@ -75,8 +75,8 @@ def _prepare_write(value: Any, what: str) -> Any:
     if name in VIEWS:
         refuse_write_to_view(what, name)
     # Paddle assumes that inputs and parameters never change, and would merge a read after the write
-    # with an equal one before it.
-    if name in ("pd_op.data", "builtin.parameter"):
+    # with an equal one before it. Under `to_static`, `paddle_slices` sees to that.
+    if name in ("pd_op.data", "builtin.parameter") and not base.in_to_static_mode():
         for reader in readers:
             never_merge(reader)
     return value

@@ -15,7 +15,7 @@ import numpy as np
 import paddle
 
 from fastdeploy.layers import Embedding
-from fastdeploy.ops.gpu import sample_with_logprobs, verify_drafts
+from fastdeploy.ops.gpu import cached_attention, sample_with_logprobs, verify_drafts
 from tests import released_step
 from tests.static import steps
 
@@ -76,6 +76,26 @@ class ProgramTest(unittest.TestCase):
         inputs = paddle.eye(2), paddle.to_tensor([[0]]), paddle.to_tensor([2])
         drawn, verified = paddle.jit.to_static(step, full_graph=False)(*inputs)
         self.assertEqual((drawn.ids.tolist(), verified.ids.tolist()), ([0, 1], [[0, 1]]))
+
+    @unittest.skipIf(IS_PADDLE_2, "it traces no write")
+    def test_results_and_writes_in_bfloat16(self):
+        class Attend(paddle.nn.Layer):
+            def forward(self, x, keys, values):
+                before, zero = values[0].astype("float32"), paddle.zeros([1], "int32")
+                starts = paddle.arange(2, dtype="int32")
+                out = cached_attention(x, x, x, keys, values, starts, zero, zero)
+                return before, out, values[0].astype("float32")
+
+        def inputs():
+            caches = (paddle.zeros([1, 1, 1, 1], "bfloat16") for _ in range(2))
+            return [paddle.full([1, 1, 1], 3, "bfloat16"), *caches]
+
+        specs = [paddle.static.InputSpec(x.shape, x.dtype) for x in inputs()]
+        traced = paddle.jit.to_static(Attend(), specs, full_graph=True)
+        with tempfile.TemporaryDirectory() as folder:
+            paddle.jit.save(traced, f"{folder}/attend")
+            for layer in traced, paddle.jit.load(f"{folder}/attend"):
+                self.assertEqual([x.astype("float32").item() for x in layer(*inputs())], [0, 3, 3])
 
     def test_loaded_in_another_process(self):
         self.assert_as_in_eager_mode(lambda step: run_exported()["run_layer", step.__name__])
