@@ -1,5 +1,7 @@
 """The ops inside a server: many calls, several threads, forks."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import sys
@@ -17,8 +19,20 @@ from tests.fuzz.oracle import WRAPPERS
 from tests.parity import OpTest, on_backends
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def memory():
+    """Resident bytes, bytes that malloc has given out, and Python's own small blocks."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().counts
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return np.array(
+        [pages * os.sysconf("SC_PAGE_SIZE"), mapped + in_arenas, sys.getallocatedblocks()]
+    )
 
 
 def peaked(peak):
@@ -33,7 +47,7 @@ class LongUse(OpTest):
         dlpack.set_num_threads(3)
 
     @on_backends("numpy-avx2", "paddle")
-    def test_memory_is_flat_over_a_million_calls(self):
+    def test_no_op_leaks(self):
         calls = []
         for name in filter(str.islower, gpu.__all__):
             call = getattr(AllCalls(np.random.default_rng(2)), name)()  # a seed with tiny shapes
@@ -49,10 +63,10 @@ class LongUse(OpTest):
 
         sample_arguments = dict(calls)[gpu.sample]
         run(500)
-        before = resident_bytes()
-        run(10**6 // len(calls))
-        # The smallest leak, 32 bytes a call in one op, would be 1.4 MB.
-        self.assertLess(resident_bytes() - before, 1 << 20)
+        before = memory()
+        run(2000)
+        # In one op, the smallest leak of each kind would be 8 MB, 64 KB or 2,000 blocks.
+        np.testing.assert_array_less(memory() - before, [1 << 20, 32 << 10, 1000])
 
     @on_backends("numpy", "paddle", "torch")
     def test_threads_share_no_workspace(self):

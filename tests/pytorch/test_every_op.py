@@ -71,6 +71,9 @@ def test_a_traced_call_gives_the_eager_result(name):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=kind)
 
 
+EAGER_CHECKS = "test_schema", "test_autograd_registration", "test_faketensor"
+
+
 def test_opcheck():
     checked = set()
     for name in OPS:
@@ -82,6 +85,8 @@ def test_opcheck():
             for op, args in recorder.calls:
                 if op._opname not in checked:
                     checked.add(op._opname)
-                    torch.library.opcheck(op, args)
+                    # The test above has compiled the first call, which is the slowest check.
+                    options = {} if first_seed else {"test_utils": EAGER_CHECKS}
+                    torch.library.opcheck(op, args, **options)
     # These run only between Paddle's collectives.
     assert set(dlpack.op_names()) - checked == {"sample_shard", "sample_shard_from_buffer"}
