@@ -19,6 +19,7 @@ from benchmarks.logits import flat_rows, real_rows
 from benchmarks.samplers import TOP_K, TOP_P
 from fastdeploy import reference
 from fastdeploy.ops import gpu as ops
+from fastdeploy.ops.gpu.for_layers import quantized_rows
 from fastdeploy.reference._types import Array
 
 WIDTH = 128_256
@@ -125,6 +126,31 @@ def _linear(device: str, rows: int, inputs: int, outputs: int) -> list[Trial]:
         "PyTorch": lambda _: torch.nn.functional.linear(x, weight),  # which is cuBLAS
     }
     floor = _copy_of(weight[: outputs // 2])
+    return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
+
+
+def _quantized_linear(device: str, rows: int, inputs: int, outputs: int, bits: int) -> list[Trial]:
+    """At 4 bits and up to 16 rows, the goal is a third of the time of a 16-bit product.
+
+    The floor moves as many bytes as the levels have. A model widens the weight for many rows.
+    """
+    x, weight = (
+        torch.randn(n, inputs, dtype=torch.bfloat16, device=device) for n in (rows, outputs)
+    )
+    packed = ops.quantize_weight(weight, bits, transposed=True)
+    ids = torch.arange(outputs, device=device)
+    widened = quantized_rows(ids, packed, 0, x)
+    expected = x.float() @ widened.float().T
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.quantized_linear(x, packed),
+        "ours, 16 bits": lambda _: ops.linear(x, widened, transposed=True),
+        "PyTorch": lambda _: torch.nn.functional.linear(x, widened),
+    }
+    if rows > 16:
+        contenders["widened"] = lambda _: torch.nn.functional.linear(
+            x, quantized_rows(ids, packed, 0, x)
+        )
+    floor = _copy_of(packed.words.flatten()[: packed.words.numel() // 2])
     return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
 
 
@@ -262,6 +288,97 @@ def _mamba_decode(device: str, batch: int) -> list[Trial]:
     return [Trial({OURS: lambda _: ops.selective_scan(*args)}, is_right, _copy_of(state))]
 
 
+def _transformers_delta_rule(q: Any, k: Any, v: Any, *others: Any) -> Run:
+    from transformers.models.qwen3_next import modeling_qwen3_next as peer
+
+    dt, beta, a, dt_bias, state = others
+    q, k, v, dt, beta = (x.unflatten(0, (len(state), -1)) for x in (q, k, v, dt, beta))
+    is_decode, start = q.shape[1] == 1, state.clone()
+    rule = peer.torch_recurrent_gated_delta_rule if is_decode else peer.torch_chunk_gated_delta_rule
+    options = dict(initial_state=start, output_final_state=True, use_qk_l2norm_in_kernel=True)
+
+    def run(_: int) -> Any:
+        g = a * torch.nn.functional.softplus(dt.float() + dt_bias)
+        return rule(q, k, v, g=g, beta=beta.sigmoid(), **options)[0].flatten(0, 1)
+
+    return run
+
+
+def delta_rule(
+    device: str, batch: int, length: int, heads: int, dtype: Any = torch.bfloat16
+) -> list[Trial]:
+    """Qwen3-Next has 32 heads. The floor is a copy of the state, or for a prompt of the values."""
+
+    def random(*shape: int) -> Any:
+        return torch.randn(batch * length, *shape, dtype=dtype, device=device)
+
+    q, k, v = random(heads // 2, 128), random(heads // 2, 128), random(heads, 128)
+    a, dt_bias = -torch.rand(2, heads, device=device)
+    state = torch.randn(batch, heads, 128, 128, device=device)
+    floats = q, k, v, random(heads), random(heads), a, dt_bias, state
+    slots = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    sequences = slots * length, slots[:-1], torch.ones_like(slots[1:])
+    first_head = [x[:, :1] if x.ndim > 1 else x[:1] for x in floats]
+    expected = reference.gated_delta_rule(*map(np.copy, map(_to_numpy, [*first_head, *sequences])))
+    contenders: dict[str, Run] = {OURS: lambda _: ops.gated_delta_rule(*floats, *sequences)}
+    if importlib.util.find_spec("transformers"):
+        contenders["transformers"] = _transformers_delta_rule(*floats)
+
+    def is_right(_: str, out: Any) -> bool:
+        return _is_near(out[:, :1].cpu(), torch.from_numpy(expected))
+
+    return [Trial(contenders, is_right, _copy_of(state if length == 1 else v))]
+
+
+def _route(device: str, rows: int) -> list[Trial]:
+    """8 of 128 experts, as in Qwen3-30B-A3B. No two scores of a token are equal."""
+    scores = (torch.rand(rows, 128, device=device).argsort() / 16).bfloat16()
+
+    def in_pytorch(_: int) -> tuple[Any, Any]:
+        weights, experts = scores.softmax(1, torch.float32).topk(8)
+        return experts, weights / weights.sum(1, keepdim=True)
+
+    experts, weights = reference.moe_route(_to_numpy(scores), 8)
+
+    def is_right(_: str, out: Any) -> bool:
+        return np.array_equal(_to_numpy(out[0]), experts) and np.allclose(
+            _to_numpy(out[1]), weights, rtol=1e-4
+        )
+
+    contenders: dict[str, Run] = {OURS: lambda _: ops.moe_route(scores, 8), "PyTorch": in_pytorch}
+    return [Trial(contenders, is_right, _copy_of(scores))]
+
+
+def _experts(device: str, rows: int, size: int) -> list[Trial]:
+    """8 of 128 experts, each 3/8 of `size` wide. PyTorch loops over the chosen ones, which are
+    found ahead of time. The floor moves as many bytes as their weights have."""
+
+    def random(*shape: int) -> Any:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device) / shape[-1] ** 0.5
+
+    torch.manual_seed(0)  # in a rehearsal, the error of so few outputs varies widely
+    width = size * 3 // 8
+    x, gate_up, down = random(rows, size), random(128, 2 * width, size), random(128, size, width)
+    experts, weights = ops.moe_route(torch.randn(rows, 128, device=device), 8)
+    chosen = {each: torch.where(experts == each) for each in experts.unique().tolist()}
+
+    def loop(dtype: Any) -> Any:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert, (tokens, places) in chosen.items():
+            gate, up = (x[tokens].to(dtype) @ gate_up[expert].to(dtype).T).chunk(2, 1)
+            y = (torch.nn.functional.silu(gate) * up) @ down[expert].to(dtype).T
+            out.index_add_(0, tokens, y * weights[tokens, places, None])
+        return out
+
+    expected = loop(torch.float32)
+    contenders: dict[str, Run] = {
+        OURS: lambda _: ops.moe_experts(x, experts, weights, gate_up, down),
+        "PyTorch": lambda _: loop(torch.bfloat16),
+    }
+    floor = _copy_of(gate_up[: len(chosen), : 3 * width // 2])
+    return [Trial(contenders, lambda _, out: _is_near(out, expected), floor)]
+
+
 def headline(device: str, sizes: Sizes) -> Work:
     rows, keys, hidden, prompt = sizes.gathered_rows, sizes.keys, sizes.hidden, sizes.prompt
     megabytes = rows * 4096 * 2 // 2**20
@@ -292,15 +409,35 @@ def others(device: str, sizes: Sizes) -> Work:
     }
     keys, batch = sizes.keys, sizes.sequences
     work[f"attention, {keys:,} keys, B = {batch}"] = partial(_attention, device, batch, keys)
-    few, short, hidden = max(batch // 4, 1), keys // 4, sizes.hidden
+    few, short, hidden, prompt = max(batch // 4, 1), keys // 4, sizes.hidden, sizes.prompt
     for name, tokens in ("attention", 1), ("attention with 3 drafts", 4):
         work[f"{name}, {short:,} keys, B = {few}"] = partial(_attention, device, few, short, tokens)
     # Llama 3 8B's output projection, and its gate and up projection.
-    products = [(rows, hidden, 7 * hidden) for rows in (1, 64, sizes.prompt)]
+    products = [(rows, hidden, 7 * hidden) for rows in (1, 64, prompt)]
     for shape in [(16, hidden, hidden), (64, hidden, hidden), *products]:
         work["linear, {:,} x {:,} x {:,}".format(*shape)] = partial(_linear, device, *shape)
+    # The same, its down projection, and either side of the rows at which a model widens a weight.
+    quantized = [
+        *((rows, hidden, outputs, 4) for rows in (1, 16) for outputs in (hidden, 7 * hidden)),
+        (16, 7 * hidden // 2, hidden, 4),
+        (1, hidden, 7 * hidden, 8),
+        *((rows, hidden, 7 * hidden, 4) for rows in (64, 256)),
+    ]
+    for case in quantized:
+        name = "quantized_linear, {:,} x {:,} x {:,}, {} bits".format(*case)
+        work[name] = partial(_quantized_linear, device, *case)
     work[f"selective_scan decode, B = {batch}"] = partial(_mamba_decode, device, batch)
     work[f"selective_scan prefill, {keys:,} tokens"] = partial(_mamba_prefill, device, keys)
+    heads = max(hidden // 128, 2)
+    work[f"gated_delta_rule decode, B = {batch}"] = partial(delta_rule, device, batch, 1, heads)
+    work[f"gated_delta_rule prefill, {prompt:,} tokens"] = partial(
+        delta_rule, device, 1, prompt, heads
+    )
+    work[f"moe_route, B = {batch}"] = partial(_route, device, batch)
+    for rows in 1, batch, prompt // 4:
+        work[f"moe_experts, {rows:,} x {hidden // 2:,}"] = partial(
+            _experts, device, rows, hidden // 2
+        )
     for width in 50_257, 50_264:
         name = f"k = 50, p = 0.9, V = {width:,}, B = {batch}"
         work[name] = partial(_common_sampling, device, batch, width)

@@ -3,11 +3,15 @@
 The other tests compare with transformers, which needs the newest of those libraries.
 """
 
+import contextlib
+import http.client
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 
 import numpy as np
@@ -65,3 +69,34 @@ class WithMinimums(unittest.TestCase):
             environment = os.environ | {"HF_HUB_CACHE": cache}
             text = subprocess.check_output([sys.executable, *command], env=environment, text=True)
         self.assertIn("Rome", text)
+
+    def test_the_server(self):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = sys.executable, "-m", "fastdeploy", "serve", MODEL, f"--port={port}"
+        server = subprocess.Popen(command)
+        self.addCleanup(server.kill)
+
+        def ask(path, body=None):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                method, text = ("POST", json.dumps(body)) if body else ("GET", None)
+                connection.request(method, path, text, {"Content-Type": "application/json"})
+                response = connection.getresponse()
+                return response.status, response.read().decode()
+
+        while server.poll() is None:
+            with contextlib.suppress(ConnectionError):
+                if ask("/health")[0] == 200:
+                    break
+            time.sleep(0.2)
+        chat = {"model": MODEL, "messages": QUESTION, "temperature": 0, "max_tokens": 8}
+        for path, body, status, text in [
+            ("/v1/chat/completions", chat, 200, "Paris"),
+            ("/v1/chat/completions", chat | {"stream": True}, 200, "[DONE]"),
+            ("/v1/chat/completions", chat | {"top_p": "x"}, 400, "top_p"),
+            ("/v1/responses", {"model": MODEL, "input": "a", "max_output_tokens": 16}, 200, "text"),
+            ("/metrics", None, 200, "# TYPE"),
+        ]:
+            self.assertEqual(((got := ask(path, body))[0], text in got[1]), (status, True), got)
+        server.terminate()
+        self.assertEqual(server.wait(), 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._checks import check_choice
 from ..network import (
+    DTYPES,
     ModelSpec,
     TransformerConfig,
     attention_head_dim,
@@ -33,6 +34,11 @@ def text_model_of(config: Config) -> dict[str, Any]:
     return inner | outer | {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
 
 
+def saved_dtype(config: Config) -> str | None:
+    name = given(config, "dtype", config.get("torch_dtype"))
+    return name if name in DTYPES else None
+
+
 def read_config(config: Config) -> ModelSpec:
     check_choice("model_type", config.get("model_type"), FAMILIES)
     family = FAMILIES[config["model_type"]]
@@ -42,8 +48,7 @@ def read_config(config: Config) -> ModelSpec:
         for name, alias in family.aliases.items()
         if config.get(alias) is not None
     }
-    common = {"quantization_config": (None,), "is_causal": (True,)}
-    for name, values in {**common, **family.supported}.items():
+    for name, values in {"is_causal": (True,), **family.supported}.items():
         require(config, name, *values)
     for name in given(config, "architectures", []):
         if not name.endswith(("ForCausalLM", "Model")):

@@ -1,9 +1,10 @@
-"""Builds a model from a checkpoint, and accounts for every tensor on both sides."""
+"""Builds a model from a checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,12 +20,15 @@ from ..devices import Device
 from ..network import DTYPES, Model, ModelSpec
 from ..ops.gpu import QuantizedWeight
 from ._checkpoint import Checkpoint
-from ._configs import read_config
+from ._configs import read_config, saved_dtype
 from ._families import FAMILIES
 from ._family import Family
-from ._options import Config, given
+from ._formats import Format, Schemes, read_quantization
+from ._inventory import Wanted, check_inventory
+from ._options import Config
+from ._packed import PackedMatrices
 from ._quantizing import QUANTIZATIONS, Quantizer
-from ._sources import HEAD, sources_of
+from ._sources import HEAD, AnySource, embeddings_of, sources_of
 
 _PREFIX = re.compile(r"^((transformer|model|backbone|language_model)\.)+")
 # Constants that older releases of transformers saved among the weights, a vision tower, and
@@ -38,6 +42,7 @@ _COMPARED_AT_A_TIME = 1 << 20
 
 def spec_of(checkpoint: Checkpoint) -> ModelSpec:
     try:
+        read_quantization(checkpoint.config)  # its faults show before the weights are fetched
         return read_config(checkpoint.config)
     except (TypeError, ValueError) as error:
         raise ValueError(f"config.json of {checkpoint.name}: {error}") from None
@@ -63,10 +68,12 @@ def open_model(
     agreement.require_same(
         **{"the checksum of config.json": checksum}, dtype=dtype, quantization=quantization
     )
+    held = dtype if device.is_gpu else "float32"
     config = dataclasses.replace(
         spec.config,
-        params_dtype=dtype,
-        fp32_residual_connection=spec.config.fp32_residual_connection and dtype != "float32",
+        params_dtype=held,
+        cpu_bfloat16_products=held != dtype,
+        fp32_residual_connection=spec.config.fp32_residual_connection and held != "float32",
         perform_initialization=False,
         tensor_model_parallel_size=num_ranks,
     )
@@ -74,19 +81,21 @@ def open_model(
     family, tensors = FAMILIES[checkpoint.config["model_type"]], checkpoint.tensors()
     stored = {_PREFIX.sub("", name): name for name in tensors.shapes if not _SKIPPED.search(name)}
     tied = spec.share_embeddings_and_output_weights and _merge_tied_head(stored, tensors, family)
-    model = Model(dataclasses.replace(spec, share_embeddings_and_output_weights=tied))
-    sources = sources_of(model, family)
-    wanted = {name: shape for source in sources.values() for name, shape in source.shapes.items()}
-    _check_inventory(checkpoint.name, wanted, stored, tensors)
-    quantizer = Quantizer(model, quantization, tensors, stored) if quantization else None
+    spec = dataclasses.replace(spec, share_embeddings_and_output_weights=tied)
+    model, sources, packed = _account(checkpoint, spec, tensors, stored)
+    quantized: PackedMatrices | Quantizer | None = packed
+    if packed and quantization:
+        _require_bits(checkpoint, packed, family, quantization)
+    elif quantization:
+        quantized = Quantizer(quantization, model, sources, tensors, stored)
 
     # It appears only on a terminal, once loading proves slow.
     with tqdm(desc="Loading", total=len(sources), delay=2, disable=None, leave=False) as bar:
 
         def read(name: str) -> NDArray[Any] | QuantizedWeight:
             bar.update()
-            if quantizer and name in quantizer.bits:
-                return quantizer.read(name, sources[name])
+            if quantized and quantized.has(name):
+                return quantized.read(name)
             return sources[name].read(tensors, stored)
 
         yield model, read
@@ -94,58 +103,94 @@ def open_model(
 
 def _choose_dtype(dtype: str, config: Config, device: Device) -> str:
     check_choice("dtype", dtype, ("auto", *DTYPES))
-    if not device.is_gpu:
-        if dtype not in ("auto", "float32"):
-            raise ValueError(f"dtype {dtype} needs a GPU: on the CPU models compute in float32")
-        return "float32"
     has_bfloat16 = device.has_bfloat16()
     if dtype == "bfloat16" and not has_bfloat16:
-        raise ValueError("dtype bfloat16 needs a GPU of compute capability 8.0 or more")
+        raise ValueError(
+            "dtype bfloat16 needs a GPU of compute capability 8.0 or more, or a CPU with AMX or "
+            "AVX-512's bfloat16 products"
+        )
+    if not device.is_gpu:
+        if dtype == "float16":
+            raise ValueError("dtype float16 needs a GPU")
+        return "float32" if dtype == "auto" else dtype
     if dtype != "auto":
         return dtype
-    saved = given(config, "dtype", config.get("torch_dtype"))
+    saved = saved_dtype(config)
     # float16 would halve the memory, but a model trained in bfloat16 can overflow it.
-    return saved if saved in DTYPES and (saved != "bfloat16" or has_bfloat16) else "float32"
+    return saved if saved and (saved != "bfloat16" or has_bfloat16) else "float32"
+
+
+def _account(
+    checkpoint: Checkpoint, spec: ModelSpec, tensors: TensorFiles, stored: dict[str, str]
+) -> tuple[Model, dict[str, AnySource], PackedMatrices | None]:
+    """The model, and where its weights are. The tensors must be just those that it needs."""
+    model, family, packed = Model(spec), FAMILIES[checkpoint.config["model_type"]], None
+    sources = sources_of(model, family)
+    wanted = {k: Wanted(shape) for each in sources.values() for k, shape in each.shapes.items()}
+    if found := _quantization_of(checkpoint, tensors):
+        packed = PackedMatrices(*found, model, family, tensors, stored)
+        wanted = packed.inventory(wanted)
+    check_inventory(checkpoint.name, wanted, stored, tensors)
+    # We save a tied table that is quantized as a packed head and an embedding of floats.
+    if packed and packed.restores_to(HEAD, table := f"{embeddings_of(family)[0]}.weight"):
+        del stored[table]
+        tied = _merge_tied_head(stored, tensors, family)
+        spec = dataclasses.replace(spec, share_embeddings_and_output_weights=tied)
+        return _account(checkpoint, spec, tensors, stored)
+    return model, sources, packed
+
+
+def _quantization_of(checkpoint: Checkpoint, tensors: TensorFiles) -> tuple[Format, Schemes] | None:
+    if found := read_quantization(checkpoint.config):
+        return found
+    if not any(name.endswith(".qweight") for name in tensors.shapes):
+        return None
+    try:
+        return read_quantization({"quantization_config": checkpoint.older_quantization_config()})
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.name}: {error}") from None
+
+
+def _require_bits(
+    checkpoint: Checkpoint, packed: PackedMatrices, family: Family, quantization: str
+) -> None:
+    """The option is allowed where it is true of the checkpoint. Tables often have more bits."""
+    tables = HEAD, *(f"{each}.weight" for each in embeddings_of(family))
+    bits = {scheme.bits for name, scheme in packed.schemes.items() if name not in tables}
+    if bits != {QUANTIZATIONS[quantization]}:
+        raise ValueError(
+            f"{checkpoint.name} is already quantized, and not as {quantization}: "
+            "leave out the option quantization"
+        )
 
 
 def _merge_tied_head(stored: dict[str, str], tensors: TensorFiles, family: Family) -> bool:
     """A tied table may be saved under either name or both. If the two differ, it is not tied."""
-    table = f"{family.modules['embedding.word_embeddings']}.weight"
-    if HEAD in stored:
-        if table in stored and not _are_equal(tensors, stored[table], stored[HEAD]):
-            return False
-        stored[table] = stored.pop(HEAD)
+
+    def tensors_of(module: str) -> dict[str, str]:
+        start = f"{module}."
+        return {k.removeprefix(start): v for k, v in stored.items() if k.startswith(start)}
+
+    ours, theirs = embeddings_of(family)[0], HEAD.removesuffix(".weight")
+    table, head = tensors_of(ours), tensors_of(theirs)
+    head.pop("bias", None)
+    if (table and head) and (
+        table.keys() != head.keys() or not all(_are_equal(tensors, table[k], head[k]) for k in head)
+    ):
+        return False
+    for leaf in head:
+        stored[f"{ours}.{leaf}"] = stored.pop(f"{theirs}.{leaf}")
     return True
 
 
 def _are_equal(tensors: TensorFiles, first: str, second: str) -> bool:
     shape = tensors.shapes[first]
-    if len(shape) != 2 or shape != tensors.shapes[second]:
+    if not shape or shape != tensors.shapes[second]:
         return False
-    rows, step = range(shape[0]), max(_COMPARED_AT_A_TIME // max(shape[1], 1), 1)
+    rows, step = range(shape[0]), max(_COMPARED_AT_A_TIME // max(math.prod(shape[1:]), 1), 1)
 
-    def read(name: str, at: int) -> NDArray[np.float32]:
-        return tensors.read(name, rows[at : at + step]).astype(np.float32)
+    def read(name: str, at: int) -> NDArray[Any]:
+        values = tensors.read(name, rows[at : at + step])
+        return values if values.dtype.kind == "i" else values.astype(np.float32)
 
     return all(np.array_equal(read(first, at), read(second, at)) for at in rows[::step])
-
-
-def _check_inventory(
-    checkpoint: str, wanted: dict[str, list[int]], stored: dict[str, str], tensors: TensorFiles
-) -> None:
-    def listed(names: list[str]) -> str:
-        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-    if missing := [name for name in wanted if name not in stored]:
-        raise ValueError(f"{checkpoint} lacks the tensors {listed(missing)}")
-    if unused := [full_name for name, full_name in stored.items() if name not in wanted]:
-        raise ValueError(
-            f"{checkpoint} has tensors that its config has no use for: {listed(unused)}"
-        )
-    for name, shape in wanted.items():
-        if (found := tensors.shapes[stored[name]]) != shape:
-            raise ValueError(
-                f"{stored[name]} in {checkpoint} must have shape {shape} by its config, got {found}"
-            )
-        if (dtype := tensors.dtypes[stored[name]]) not in ("F16", "BF16", "F32", "F64"):
-            raise ValueError(f"{stored[name]} must be a float of 16 bits or more, got {dtype}")

@@ -11,15 +11,28 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
+from numpy.typing import NDArray
 
-from ..network import BRANCHES, MLP, MambaMixer, Model, ModelSpec, SelfAttention, narrowest_dtype
+from ..network import (
+    BRANCHES,
+    MLP,
+    GatedDeltaNet,
+    MambaMixer,
+    Model,
+    ModelSpec,
+    SelfAttention,
+    narrowest_dtype,
+)
 from ._checkpoint import CONFIG, TOKENIZER, WEIGHTS, Checkpoint
-from ._configs import read_config, write_config
+from ._compressing import Compressed
+from ._configs import read_config, saved_dtype, write_config
 from ._families import FAMILIES
-from ._sources import HEAD, sources_of
+from ._formats import QUANTIZATION_KEYS
+from ._sources import full_name_of, sources_of
 
 # These change how a model was made or how exactly it sums, and not what it computes.
-_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual"}
+_INCIDENTAL = {"config", "layer_number", "weights", "fp32_residual", "fp32_router"}
+_OUTDATED = {"torch_dtype", "transformers_weights", "auto_map", *QUANTIZATION_KEYS}
 
 
 def save(
@@ -37,18 +50,23 @@ def save(
     if model.ranks.size > 1:
         raise ValueError("a model that is split over ranks cannot be saved as a checkpoint")
     config, described = _config_of(model, original)
-    family, arrays, tensors = FAMILIES[config["model_type"]], model.arrays(), {}
+    family, arrays = FAMILIES[config["model_type"]], model.arrays()
+    tensors: dict[str, NDArray[Any]] = {}
+    saved = (original and saved_dtype(original.config)) or "float32"
+    compressed = Compressed(model, described, family, saved)
     for name, source in sources_of(described, family).items():
+        if name in compressed.names:
+            continue
         if (array := arrays[name]()).shape != source.weight.shape:
             raise ValueError(f"{name} must have shape {source.weight.shape}, got {array.shape}")
-        for theirs, part in source.split(array).items():
-            tensors[theirs if theirs == HEAD else family.prefix + theirs] = part
+        tensors |= {full_name_of(k, family): part for k, part in source.split(array).items()}
     dtypes = {narrowest_dtype(each).name for each in tensors.values() if each.ndim > 1}
+    if compressed.names:  # it may have no matrix of floats to go by
+        dtypes.add(saved)
     dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
     if any((each.astype(dtype) != each).any() for each in tensors.values() if each.ndim == 1):
         dtype = "float32"
-    outdated = "torch_dtype", "transformers_weights", "auto_map"
-    config = {name: value for name, value in config.items() if name not in outdated}
+    config = {k: v for k, v in config.items() if k not in _OUTDATED} | compressed.config
     for name in "bos_token_id", "eos_token_id", "pad_token_id":
         config.setdefault(name, text and text.config.get(name))
 
@@ -57,7 +75,7 @@ def save(
     with tempfile.TemporaryDirectory(dir=target) as temporary:
         draft = Path(temporary)
         tensors = {name: each.astype(dtype, copy=False) for name, each in tensors.items()}
-        safetensors.numpy.save_file(tensors, draft / WEIGHTS, {"format": "pt"})
+        safetensors.numpy.save_file(tensors | compressed.tensors, draft / WEIGHTS, {"format": "pt"})
         (draft / CONFIG).write_text(json.dumps(config | {"dtype": dtype}, indent=2) + "\n", "utf-8")
         (draft / WEIGHTS).chmod((draft / CONFIG).stat().st_mode)  # safetensors keeps it private
         if text:
@@ -81,7 +99,10 @@ def _config_of(model: Model, original: Checkpoint | None) -> tuple[dict[str, Any
     wanted, nearest = _outline(model), None
     spec = _present_spec(model)
     candidates = [write_config(spec, model_type) for model_type in FAMILIES]
-    for config in [original.config, *candidates] if original else candidates:
+    if original:  # whether its head is tied was settled by its tensors
+        tied = original.config | {"tie_word_embeddings": spec.share_embeddings_and_output_weights}
+        candidates = [original.config, tied, *candidates]
+    for config in candidates:
         try:
             described = Model(read_config(config))
         except ValueError:
@@ -110,6 +131,7 @@ def _present_spec(model: Model) -> ModelSpec:
         full_attention_layers=tuple(index for index, part in attention if not part.window),
         dense_layers=layers_with(MLP),
         mamba_layers=() if pattern else layers_with(MambaMixer),
+        linear_attention_layers=layers_with(GatedDeltaNet),
         layers_without_rope=tuple(index for index, part in attention if not part.rotary_kind),
     )
     return dataclasses.replace(model.spec, config=config, hybrid_pattern=pattern)

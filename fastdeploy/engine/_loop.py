@@ -18,15 +18,17 @@ from functools import partial
 from ..network import Model
 from ._cache import Cache
 from ._drafts import draft_from_model, draft_from_repeats
-from ._forks import after_fork, watch_generator
+from ._forks import after_fork
 from ._interrupts import uninterrupted
 from ._limits import Limits
-from ._outputs import OUT_OF_MEMORY, FinishReason
+from ._outputs import OUT_OF_MEMORY, EngineStats, FinishReason
 from ._request import Request, Sequence
 from ._runner import Outcome, Runner
 from ._scheduler import Chunk, Scheduler
 from ._weights import Weights
 from .prompts import PromptReader
+
+_NO_SCORES = "its prompt cannot be scored, since the logits hold a NaN"
 
 
 class Loop:
@@ -47,11 +49,11 @@ class Loop:
         self._requests: dict[int, Request] = {}
         self._stepping, self._this_step = threading.RLock(), threading.RLock()
         self.is_lost = False
+        self._num_steps = 0
         self.model = weights.current()
         self.cache = Cache([self.model, *self._draft_models], limits)
         self._start_afresh()
         after_fork(self)
-        watch_generator(self.model.device)
 
     def note_fork(self) -> None:
         """The thread that was in a step does not exist in the child."""
@@ -69,6 +71,19 @@ class Loop:
     def has_requests(self) -> bool:
         return any(isinstance(order, Request) for order in self._orders.copy()) or bool(
             self._requests
+        )
+
+    def stats(self) -> EngineStats:
+        """It takes no lock, and so reads copies of what a step changes."""
+        unfinished = {order.id for order in self._orders.copy() if isinstance(order, Request)}
+        unfinished.update(self._requests.copy())
+        running = {sequence.request.id for sequence in self.scheduler.running.copy()}
+        return EngineStats(
+            running=len(running),
+            waiting=len(unfinished - running),
+            used_blocks=self.scheduler.blocks.num_held,
+            total_blocks=self.cache.num_blocks,
+            steps=self._num_steps,
         )
 
     def advance(self) -> None:
@@ -128,7 +143,7 @@ class Loop:
     def _start_afresh(self) -> None:
         """A step that was cut short may have left anything half written, so all is read again."""
         self._runners = []
-        self.scheduler = Scheduler(self.limits, self.cache, self.model.can_rewind)
+        self.scheduler = Scheduler(self.limits, self.cache)
         self.scheduler.note_new_weights(self.model.is_fixed)
         for request in self._requests.values():
             for sequence in request.unfinished():
@@ -167,18 +182,15 @@ class Loop:
     def _commit(self, chunks: list[Chunk], outcomes: list[Outcome]) -> None:
         for chunk, outcome in zip(chunks, outcomes, strict=True):
             sequence, request = chunk.sequence, chunk.sequence.request
-            request.num_read = max(request.num_read, min(chunk.end, sequence.prompt_len))
-            request.prompt_logprobs += outcome.prompt_logprobs
-            if any(math.isnan(score.logprob) for score in outcome.prompt_logprobs):
-                self._end(
-                    request, "error", "its prompt cannot be scored, since the logits hold a NaN"
-                )
-                continue
+            if chunk.start < sequence.prompt_len:
+                request.num_read = max(request.num_read, min(chunk.end, sequence.prompt_len))
+                request.prompt_logprobs += outcome.prompt_logprobs
+                if any(math.isnan(score.logprob) for score in outcome.prompt_logprobs):
+                    self._end(request, "error", _NO_SCORES)
+                    continue
             accepted = _add_tokens(chunk, outcome)
-            # A draft model has not read its own last draft.
-            sequence.lease.draft_lag = int(
-                bool(self._draft_models) and 0 < accepted == len(chunk.drafts)
-            )
+            if self._draft_models:  # it has not read its own last draft
+                sequence.lease.draft_lag = int(0 < accepted == len(chunk.drafts))
             self.scheduler.advance(sequence, chunk.end + accepted)
             if not request.max_tokens and not sequence.num_unread:
                 sequence.finish("length")
@@ -186,6 +198,7 @@ class Loop:
                 self._report(sequence)
         for sequence in self.scheduler.too_large:
             self._refuse(sequence)
+        self._num_steps += bool(chunks)
         self._was_cut_short = False
 
     def _refuse(self, sequence: Sequence) -> None:
@@ -198,8 +211,9 @@ class Loop:
 
     def _report(self, sequence: Sequence) -> None:
         sequence.send_news()
-        if sequence.finish_reason:
-            self.scheduler.remove(sequence)
+        if not sequence.finish_reason:
+            return
+        self.scheduler.remove(sequence)
         if sequence.request.is_finished:
             del self._requests[sequence.request.id]
             sequence.request.sequences = []  # a cycle, which would wait for the collector

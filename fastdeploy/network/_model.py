@@ -20,18 +20,20 @@ from ._attention import SelfAttention
 from ._branch import Branch, table
 from ._config import TransformerConfig, attention_head_dim, ranks_of
 from ._decoder import Decoder, Embedding
+from ._delta_net import GatedDeltaNet
 from ._experts import MixtureOfExperts
 from ._mixer import MambaMixer
 from ._mlp import MLP
 from ._part import Part, Weight
-from ._rotary import Rotary, position_limit
-from ._step import Caches, Step
+from ._rotary import LongRotary, Rotary
+from ._step import CacheKey, Caches, Step
 from ._stored import matrix_of
 
 _MOST_LOADING_THREADS = 4  # each holds a weight or two besides the model
 # By their symbols in a model's layout.
 BRANCHES: Mapping[str, type[Branch]] = {
     "M": MambaMixer,
+    "D": GatedDeltaNet,
     "*": SelfAttention,
     "-": MLP,
     "E": MixtureOfExperts,
@@ -58,8 +60,14 @@ class ModelSpec:
         check_int("max_sequence_length", self.max_sequence_length, 1)
         kinds = "learned_absolute", "rope", "none"
         check_choice("position_embedding_type", self.position_embedding_type, kinds)
-        if self.hybrid_pattern and (self.config.num_moe_experts or self.config.mamba_layers):
-            raise ValueError("num_moe_experts and mamba_layers are for a GPTModel")
+        for name in (
+            "num_moe_experts",
+            "mamba_layers",
+            "mamba_beside_attention",
+            "linear_attention_layers",
+        ):
+            if self.hybrid_pattern and getattr(self.config, name):
+                raise ValueError(f"{name} is for a GPTModel")
         if (size := self.config.tensor_model_parallel_size) > 1 and not self._can_split(size):
             sizes = ", ".join(str(each) for each in range(1, 65) if self._can_split(each))
             raise ValueError(
@@ -70,28 +78,38 @@ class ModelSpec:
     def layout(self) -> Sequence[str]:
         """The symbols of each layer's branches."""
         config = self.config
+        mixers = dict.fromkeys(config.linear_attention_layers, "D")
+        mixers |= dict.fromkeys(config.mamba_layers, "*M" if config.mamba_beside_attention else "M")
         return self.hybrid_pattern or [
-            ("M" if index in config.mamba_layers else "*")
+            mixers.get(index, "*")
             + ("E" if config.num_moe_experts and index not in config.dense_layers else "-")
             for index in range(config.num_layers)
         ]
 
     @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, all tokens of a sequence that is longer than this have other angles."""
+        scaling = self.rope_scaling if self.position_embedding_type == "rope" else None
+        is_long = scaling and scaling.get("rope_type") == "longrope"
+        return scaling.get("original_max_position_embeddings") if scaling and is_long else None
+
+    @property
     def position_limit(self) -> float:
         """Positions from this one on have no right embedding or angles."""
-        if self.position_embedding_type == "learned_absolute" and self.pre_process:
-            return self.max_sequence_length
-        return position_limit(self.rope_scaling)
+        is_learned = self.position_embedding_type == "learned_absolute" and self.pre_process
+        return self.max_sequence_length if is_learned or self.short_context else math.inf
 
     def rotaries(self) -> dict[str, Rotary]:
         """By the `rotary_kind` of the attention that uses each."""
         if self.position_embedding_type != "rope":
             return {}
         width = int(attention_head_dim(self.config) * self.config.rotary_percent)
-        kinds = {"full": Rotary(width, self.rotary_base, self.rope_scaling)}
+        full, short = (width, self.rotary_base, self.rope_scaling), self.short_context
+        kinds = {
+            "full": LongRotary(*full, short, self.max_sequence_length) if short else Rotary(*full)
+        }
         if base := self.config.windowed_rotary_base:
             kinds["windowed"] = Rotary(width, base, None)
-        check_int("max_sequence_length", self.max_sequence_length, 1, self.position_limit)
         return kinds
 
     def _can_split(self, size: int) -> bool:
@@ -150,11 +168,11 @@ class Model(Part):
 
     def cache_shapes(
         self, slots: int, length: int, blocks: int | None = None
-    ) -> dict[int, list[tuple[list[int], str]]]:
+    ) -> dict[CacheKey, list[tuple[list[int], str]]]:
         """Keys and values get `length` tokens for each slot, or for each of `blocks` if paged."""
         own_dtype = self.dtype
         return {
-            number: [(shape, dtype or own_dtype) for shape, dtype in shapes]
+            branch.cache_key(number): [(shape, dtype or own_dtype) for shape, dtype in shapes]
             for number, branch in self.branches()
             if (shapes := branch.cache_shapes(slots, slots if blocks is None else blocks, length))
         }
@@ -174,7 +192,7 @@ class Model(Part):
         self.device = device
 
         def load_one(name: str, part: Part, leaf: str, weight: Weight) -> None:
-            setattr(part, leaf, prepared(read(name), device, weight.dtype, weight.output_axis))
+            setattr(part, leaf, prepared(read(name), weight, device, self.config))
 
         # The largest first, since their temporary copies then come on top of the least.
         weights = sorted(self.named_weights(), key=lambda each: -math.prod(each[3].shape))
@@ -195,13 +213,15 @@ class Model(Part):
 
 
 def prepared(
-    array: NDArray[Any] | QuantizedWeight, device: Device, dtype: str, output_axis: int | None
+    array: NDArray[Any] | QuantizedWeight, weight: Weight, device: Device, config: TransformerConfig
 ) -> Any:
+    """What a part holds for a weight with these values."""
     if isinstance(array, QuantizedWeight):
-        return matrix_of(array, device, dtype)
-    if output_axis is None:
-        return device.upload(array, dtype)
-    return matrix_of(array.T if output_axis == 1 else array, device, dtype)
+        return matrix_of(array, device, weight.dtype)
+    if weight.output_axis is None:
+        return device.upload(array, weight.dtype)
+    dtype = "bfloat16" if config.cpu_bfloat16_products and not device.is_gpu else weight.dtype
+    return matrix_of(array.T if weight.output_axis == 1 else array, device, dtype)
 
 
 def _read(held: Any, device: Device, output_axis: int | None) -> NDArray[Any]:

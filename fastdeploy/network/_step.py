@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._binding import Tensor
 from ..devices import Device
 
-# By layer, counted from 1: attention's keys and values, or a mixer's convolution and scan states.
-# The first dimension of each is the slot, or for paged keys and values the block.
-Caches: TypeAlias = dict[int, tuple[Tensor, ...]]
+if TYPE_CHECKING:
+    from ._branch import Branch
+
+# A layer's place, counted from 1. A second branch that remembers something adds its `key`.
+CacheKey: TypeAlias = int | tuple[int, str]
+# Attention's keys and values, or a recurrent branch's two states. The first dimension of each is
+# the slot, or for paged keys and values the block.
+Caches: TypeAlias = dict[CacheKey, tuple[Tensor, ...]]
 
 
 @dataclass
@@ -25,12 +30,17 @@ class Step:
     slots: Tensor  # int32 [B], each sequence's place in the caches; a negative one is padding
     past_lens: Tensor  # int32 [B], the tokens that its slot holds; 0 starts it afresh
     block_tables: Tensor | None = None  # int32 [slots, N], if keys and values are paged
+    # [T], with LongRoPE: the positions, plus the model's `short_context` in a sequence past that.
+    rotary_rows: Tensor | None = None
     # Attends in place of the kernel, from (the attention part, its queries, this step).
     attend_with_mask: Callable[..., Tensor] | None = None
 
-    # The decoder fills these in: each kind of rotation's cosines and sines, and the layer's cache.
+    # The decoder fills these in: each kind of rotation's cosines and sines, and the layer's place.
     rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    cache: Any = ()
+    layer: int = 0
+
+    def cache_of(self, branch: Branch) -> tuple[Tensor, ...]:
+        return self.caches[branch.cache_key(self.layer)]
 
     @property
     def sequences(self) -> tuple[Tensor, Tensor, Tensor]:

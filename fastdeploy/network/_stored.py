@@ -12,12 +12,16 @@ from .._binding import Tensor
 from ..devices import Device, mapped
 from ..ops.gpu import QuantizedWeight, embedding_gather, linear, quantized_linear
 from ..ops.gpu.for_layers import panel_linear, panel_rows, quantized_rows
-from ._levels import Levels
-from ._panels import from_panels, to_panels
+from ._levels import BLOCK, Levels
+from ._panels import WIDTH, from_panels, to_panels
 
 # On a GPU, a product of more rows than this is bound by arithmetic, and goes to the framework.
 # A recorded program has only our ops, whatever its number of rows.
 MOST_OWN_ROWS = 64
+# A quantized matrix must be widened for that, which takes more rows to repay. One with more outputs
+# is a head, whose wide copy could be a large part of the model's memory.
+_MOST_OWN_QUANTIZED_ROWS = 128
+_MOST_WIDENED_OUTPUTS = 2**16
 
 
 class Matrix(ABC):
@@ -80,8 +84,11 @@ class _Panels(Matrix):
 class _Quantized(Matrix):
     def __init__(self, weight: QuantizedWeight, device: Device, dtype: str) -> None:
         super().__init__(device, dtype)
-        self.stored = _with_tensors(weight, self._place)
-        self._like = device.empty([1], dtype)
+        self.stored = weight.map(self._place)
+        self._like = device.empty([1], dtype if device.is_gpu else "float32")
+        self._every_id = None
+        if device.is_gpu and weight.order is None and weight.out_features <= _MOST_WIDENED_OUTPUTS:
+            self._every_id = device.upload(np.arange(weight.out_features, dtype=np.int32))
 
     def _place(self, array: NDArray[Any]) -> Tensor:
         if self._device.is_gpu:
@@ -90,24 +97,45 @@ class _Quantized(Matrix):
         return self._device.wrap(copy)
 
     def source(self) -> QuantizedWeight:
-        return _with_tensors(self.stored, self._device.download)
+        return self.stored.map(self._device.download)
 
     def read(self) -> NDArray[Any]:
         return Levels.unpack(self.source()).values()
 
     def multiply(self, x: Tensor) -> Tensor:
+        if self._every_id is not None and x.shape[0] > _MOST_OWN_QUANTIZED_ROWS:
+            return self._device.multiply_on_gpu(x, self.look_up(self._every_id, 0))
         return quantized_linear(x, self.stored)
 
     def look_up(self, ids: Tensor, first_id: int) -> Tensor:
         return quantized_rows(ids, self.stored, first_id, self._like)
 
 
-def _with_tensors(weight: QuantizedWeight, convert: Any) -> QuantizedWeight:
-    return weight._make(each if isinstance(each, int | None) else convert(each) for each in weight)
+class _Pairs(_Quantized):
+    """Rounded to bfloat16, for a CPU that multiplies those. It rounds the rows too."""
+
+    def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
+        *stack, outputs, inputs = by_output.shape
+        padded = np.zeros([*stack, outputs, inputs + -inputs % BLOCK], "bfloat16")
+        padded[..., :inputs] = by_output
+        pairs = to_panels(padded.view(np.int32), np.int32)
+        words = pairs.reshape(*pairs.shape[:-2], -1, BLOCK // 2, WIDTH)
+        super().__init__(
+            QuantizedWeight(words, None, None, None, inputs, outputs, BLOCK), device, dtype
+        )
+
+    def source(self) -> Any:
+        return self.read()
+
+    def read(self) -> NDArray[Any]:
+        words = self._device.download(self.stored.words)
+        pairs = from_panels(words.reshape(*words.shape[:-3], -1, WIDTH), self.stored.out_features)
+        return np.ascontiguousarray(pairs).view("bfloat16")[..., : self.stored.in_features]
 
 
 def matrix_of(source: NDArray[Any] | QuantizedWeight, device: Device, dtype: str) -> Matrix:
     """In the form that the device's product reads fastest. `source` is of NumPy's arrays."""
     if isinstance(source, QuantizedWeight):
         return _Quantized(source, device, dtype)
-    return (_OnGpu if device.is_gpu else _Panels)(source, device, dtype)
+    on_cpu = _Pairs if dtype == "bfloat16" else _Panels
+    return (_OnGpu if device.is_gpu else on_cpu)(source, device, dtype)

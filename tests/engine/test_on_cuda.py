@@ -9,6 +9,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams
 from fastdeploy._binding.program import record
+from fastdeploy.devices import _ranks
 from fastdeploy.engine._batch import pack
 from fastdeploy.network import Model, _mixer
 from fastdeploy.ops.gpu import rebuild_padding
@@ -173,6 +174,18 @@ def test_a_steady_step_is_one_graph_and_one_sync(kind, batch, folder_of):
         assert {name: counts[name] for name in wanted} == wanted
 
 
+def test_a_top_k_that_all_share_is_a_number_and_has_its_own_graph(tmp_path):
+    """The vocabulary is wide enough for the kernel that takes only a number."""
+    oracle.random_model("llama", vocab_size=2200, num_hidden_layers=1).save_pretrained(tmp_path)
+    llm, cpu = emulated_llm(tmp_path, "small"), LLM(tmp_path, framework="numpy")
+    with mock.patch.object(_ranks, "sample", wraps=_ranks.sample) as sample:
+        for top_ks in [2, 2], [8, 8], [2, 8], [0, 0]:
+            params = [replace(SHORT, top_k=k, temperature=3) for k in top_ks]
+            assert llm.generate([[1], [2]], params) == cpu.generate([[1], [2]], params)
+    given = [call.kwargs["top_k"] for call in sample.call_args_list]
+    assert {k for k in given if isinstance(k, int)} == {2, 8}
+
+
 def test_a_sequence_that_outgrows_its_graphs_table(folder_of):
     expected = LLM(folder_of("llama"), framework="numpy").generate(
         IDS[:13], replace(LONG, max_tokens=7)
@@ -244,3 +257,17 @@ def test_a_capture_refuses_a_sync_and_leaves_the_card_usable():
     with pytest.raises(ValueError, match="which a CUDA graph cannot capture"):
         execution.capture()
     assert device.download(rows).tolist() == [[7]]
+
+
+@pytest.mark.parametrize("quantization", ["wint4", "wint8"])
+def test_a_quantized_model_scores_alike_on_each_of_its_products(quantization, folder_of):
+    """A long step widens the weights for the framework, and short ones use the tensor cores."""
+
+    def scores(dtype, step):
+        options = dict(dtype=dtype, quantization=quantization, max_num_batched_tokens=step)
+        params = replace(SHORT, max_tokens=0, logprobs=0, prompt_logprobs=0)
+        return scores_of(emulated_llm(folder_of("llama"), **options).generate(IDS[:130], params)[0])
+
+    np.testing.assert_allclose(
+        scores("float16", 64), scores("float32", 130), 0, TOLERANCES["float16"]
+    )

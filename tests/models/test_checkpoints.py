@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from fastdeploy.checkpoints import Checkpoint
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
+from tests.backends import NumPy
 from tests.models import oracle
 
 IDS = np.random.default_rng(0).integers(0, oracle.VOCAB, (2, 21))
@@ -148,7 +149,7 @@ def test_a_tied_head_under_either_name_or_both(tmp_path):
         ("gpt2", {"n_layer": "2"}, "must be an int, got '2'"),
         ("gpt2", {"n_layer": 1}, r"no use for: transformer\.h\.1\."),
         ("gpt2", {"n_layer": 3}, r"lacks the tensors h\.2\.ln_1\.weight, .* and 7 more"),
-        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config = .* not supported"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quant_method .* got 'fp8'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type .* got 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "got 'dynamic'"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -235,8 +236,9 @@ def test_a_revision_is_for_the_hub(tmp_path):
 
 @pytest.mark.skipif(paddle.get_device() != "cpu", reason="is about the CPU")
 def test_sixteen_bits_need_a_gpu(tmp_path):
-    with pytest.raises(ValueError, match="dtype bfloat16 needs a GPU"):
-        load_pretrained(saved("gpt2", tmp_path), dtype="bfloat16")
+    for dtype in "float16", "bfloat16":
+        with NumPy("portable").active(), pytest.raises(ValueError, match=f"{dtype} needs a GPU"):
+            load_pretrained(saved("gpt2", tmp_path), dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

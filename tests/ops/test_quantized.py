@@ -47,7 +47,7 @@ class Quantize(OpTest):
             restored = reference.dequantize_weight(
                 self.check(quantize_weight, layout(weight), bits)
             )
-            self.assertTrue((abs(restored - weight) <= sizes * 2.5 / 2**bits + 4e-36).all())
+            self.assertTrue((abs(restored - weight) <= sizes / 2**bits * 2.5 + 4e-36).all())
 
     @on_backends("numpy")
     def test_it_is_closer_than_scaling_by_the_peak(self):
@@ -155,7 +155,7 @@ class Others(OpTest):
             expected = reference._layers.quantized_rows(ids, table, 3, like)
             self.assert_same(self.call(quantized_rows, ids, table, 3, like), expected, rtol=0)
 
-    @on_backends("numpy")
+    @on_kernels
     def test_experts(self):
         x = self.rng.normal(size=(9, 40)).astype(np.float32)
         choices = self.rng.integers(-1, 3, (9, 2)), self.rng.random((9, 2), np.float32)
