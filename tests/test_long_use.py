@@ -26,6 +26,7 @@ class MallocInfo(ctypes.Structure):
 def memory():
     """Resident bytes, bytes that malloc has given out, and Python's own small blocks."""
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 names that were looked up
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = MallocInfo
     _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().counts

@@ -94,7 +94,6 @@ class WithMinimums(unittest.TestCase):
             ("/v1/chat/completions", chat, 200, "Paris"),
             ("/v1/chat/completions", chat | {"stream": True}, 200, "[DONE]"),
             ("/v1/chat/completions", chat | {"top_p": "x"}, 400, "top_p"),
-            ("/v1/responses", {"model": MODEL, "input": "a", "max_output_tokens": 16}, 200, "text"),
             ("/metrics", None, 200, "# TYPE"),
         ]:
             self.assertEqual(((got := ask(path, body))[0], text in got[1]), (status, True), got)

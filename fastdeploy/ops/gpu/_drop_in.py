@@ -14,7 +14,8 @@ DROP_INS: set[str] = set()  # their names
 def drop_in(op: Op, *later: Callable[..., Any]) -> Op:
     """Makes each TypeError name the forms that we take: another form is its likeliest cause."""
     DROP_INS.add(op.__name__)
-    calls = [f"{op.__name__}({', '.join(positional(form))})" for form in (op, *later)]
+    forms: list[Callable[..., Any]] = [op, *later]
+    calls = [f"{op.__name__}({', '.join(positional(form))})" for form in forms]
     chosen = with_forms(op, *later) if later else op
 
     @functools.wraps(op)
