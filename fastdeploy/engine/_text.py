@@ -34,20 +34,31 @@ class Detokenizer:
 
     def add(self, token: int | None, is_last: bool) -> str:
         """The text that the token completes. The last also brings what remains incomplete."""
-        if token is not None:
+        # A token that is left out of the text would only pile up. A lone space may be dropped too.
+        if token is not None and self._decode([token, token]):
             self._ids.append(token)
         text = self._decode(self._ids)
         if not is_last and self._ends_in_a_part(text):
             is_recent = len(self._ids) - self._num_read < _LONGEST_CHARACTER
             settled = text.rstrip(_PART_OF_A_CHARACTER) if is_recent else text[:-1]
-            return "" if self._read_text.startswith(settled) else self._read(settled)
+            new = "" if self._read_text.startswith(settled) else self._read(settled)
+            self._shorten_a_run()
+            return new
         new = self._read(text)
-        # Special tokens decode to nothing, and could not stand as the next token's neighbours.
+        # What has written nothing could not stand as the next token's neighbour.
         if new:
             del self._ids[: self._num_read]
             self._read_text = self._decode(self._ids)
         self._num_read = len(self._ids)
         return new
+
+    def _shorten_a_run(self) -> None:
+        """Of tokens that each end in a part. Its start stays, since to some decoders one bad byte
+        spoils all the bytes after it."""
+        middle = slice(self._num_read + _LONGEST_CHARACTER, -_LONGEST_CHARACTER)
+        if self._ids[middle]:
+            del self._ids[middle]
+            self._read_text = self._decode(self._ids)[:-1]
 
     def _read(self, text: str) -> str:
         known, self._read_text = self._read_text, text

@@ -1,5 +1,8 @@
 """Text that is decoded a token at a time equals text decoded at once."""
 
+import random
+from unittest import mock
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -60,3 +63,16 @@ def test_bytes_that_begin_no_character_flow_too(make):
     a, _, stray, _ = tokenizer.encode("a世").ids
     new = pieces(tokenizer, [a], [stray] * 9)
     assert "".join(new) == "\ufffd" * 9 and all(new[3:])
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_an_endless_run_is_decoded_a_few_tokens_at_a_time(make):
+    tokenizer, rng = make(), random.Random(0)
+    a, *parts = tokenizer.encode("a世🙂").ids
+    (special,) = tokenizer.get_added_tokens_decoder()
+    for tokens in [parts[0]], [parts[1]], [special], [*parts, special]:
+        new = [parts[1], *rng.choices(tokens, k=300), a]
+        watched = mock.Mock(wraps=tokenizer)
+        assert "a" + "".join(pieces(watched, [a], new)) == tokenizer.decode([a, *new])
+        if len(tokens) == 1:
+            assert max(len(call.args[0]) for call in watched.decode.call_args_list) < 16
