@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..network import Levels, Model, narrowest_dtype
-from ..ops.gpu import QuantizedWeight
 from ._family import Family
 from ._formats import FORMATS, INPUTS, OUTPUTS, Scheme
 from ._sources import HEAD, AnySource, full_name_of, head_source, sources_by_output
@@ -37,7 +36,7 @@ class Compressed:
         self._schemes: dict[str, Scheme | None] = {self._module_of(HEAD): None}  # by module
         held = {name: getattr(part, leaf) for name, part, leaf, _ in model.named_weights()}
         for name, source in sources_by_output(described, family).items():
-            if not isinstance(held[name].stored, QuantizedWeight):
+            if not held[name].is_quantized:
                 self._schemes |= dict.fromkeys(map(self._module_of, source.shapes))
                 continue
             self.names.add(name)

@@ -26,6 +26,7 @@ _MOST_WIDENED_OUTPUTS = 2**16
 
 class Matrix(ABC):
     stored: Any  # as `moe_experts` takes it
+    is_quantized = False  # if so, its `source` is a `QuantizedWeight`
 
     def __init__(self, device: Device, dtype: str) -> None:
         self._device, self._dtype = device, dtype
@@ -82,6 +83,8 @@ class _Panels(Matrix):
 
 
 class _Quantized(Matrix):
+    is_quantized = True
+
     def __init__(self, weight: QuantizedWeight, device: Device, dtype: str) -> None:
         super().__init__(device, dtype)
         self.stored = weight.map(self._place)
@@ -113,6 +116,8 @@ class _Quantized(Matrix):
 
 class _Pairs(_Quantized):
     """Rounded to bfloat16, for a CPU that multiplies those. It rounds the rows too."""
+
+    is_quantized = False
 
     def __init__(self, by_output: NDArray[Any], device: Device, dtype: str) -> None:
         *stack, outputs, inputs = by_output.shape

@@ -52,3 +52,13 @@ def test_a_model_is_near_float32_and_has_the_same_bits_in_any_batch(form, kind, 
     together = scores(PROMPTS, dtype="bfloat16")
     assert together == scores(PROMPTS, dtype="bfloat16", max_num_seqs=1, max_num_batched_tokens=7)
     assert 1e-4 < np.median(np.abs(np.subtract(together, scores(PROMPTS)))) < 0.05
+
+
+@pytest.mark.parametrize("quantization", [None, "wint4"])
+def test_a_model_is_saved(form, quantization, tmp_path):
+    oracle.random_model("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path)
+    options = {"framework": "numpy", "dtype": "bfloat16", "quantization": quantization}
+    params = SamplingParams(max_tokens=2, seed=0, prompt_logprobs=0)
+    (llm := LLM(tmp_path, **options)).save_pretrained(tmp_path / "saved")
+    saved = LLM(tmp_path / "saved", **options)
+    assert saved.generate(PROMPTS, params) == llm.generate(PROMPTS, params)
