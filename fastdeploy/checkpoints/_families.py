@@ -343,7 +343,8 @@ def _qwen_hybrid(
         heads=16, head_dim=256,
         modules={
             **mixer_modules("linear_attn", norm="input_layernorm", ours=DELTA_NET),
-            f"{DELTA_NET}.in_proj": projections,
+            f"{DELTA_NET}.in_proj": projections[:4],
+            f"{DELTA_NET}.rates_proj": projections[4:],
             f"{ATTENTION}.qkv_proj": (*attention, attention[0]),  # the gates are with the queries
             **(modules or {}),
         },

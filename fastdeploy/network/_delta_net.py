@@ -16,7 +16,8 @@ from ._step import Step
 
 
 class GatedDeltaNet(Branch):
-    """`in_proj` has the columns of q, k, v, z, beta and dt, in that order."""
+    """`in_proj` has the columns of q, k, v and z, and `rates_proj` those of beta and dt. They are
+    apart since quantized checkpoints leave the second as floats."""
 
     key, can_rewind = "linear_attention", False
     dt_bias: Tensor
@@ -32,9 +33,11 @@ class GatedDeltaNet(Branch):
         self.channels = 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
         keys, values = key_heads * self.key_dim, heads * self.value_dim
-        sections = Sections([keys, keys, values, values, heads, heads], key_heads)
+        sections = Sections([keys, keys, values, values], key_heads)
         spans, taps = self.shares_of(sections), config.linear_conv_kernel_dim
         self.in_proj = self.first_projection(sections, spans, False)
+        rates = Sections([heads, heads], key_heads)
+        self.rates_proj = self.first_projection(rates, self.shares_of(rates), False)
         self.conv1d = CausalConv(config, (2 * keys + values, taps), spans[:3], has_bias=False)
         self.norm = HeadNorm(config, self.value_dim, may_be_zero_centered=False)
         self.out_proj = self.last_projection(values, False)
@@ -54,14 +57,14 @@ class GatedDeltaNet(Branch):
     def forward(self, x: Tensor, step: Step) -> Projection:
         keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
         conv_state, state = step.cache_of(self)
-        projected, _ = self.in_proj(x)
+        projected, rates = self.in_proj(x)[0], self.rates_proj(x)[0]
         qkv = self.conv1d(columns(projected, 0, self.channels), conv_state, step)
         by_head = gated_delta_rule(
             columns(qkv, 0, self.key_heads, self.key_dim),
             columns(qkv, keys, self.key_heads, self.key_dim),
             columns(qkv, 2 * keys, self.heads, self.value_dim),
-            columns(projected, self.channels + values + self.heads, self.heads),
-            columns(projected, self.channels + values, self.heads),
+            columns(rates, self.heads, self.heads),
+            columns(rates, 0, self.heads),
             decay_rates(self.A_log),
             self.dt_bias,
             state,

@@ -229,6 +229,12 @@ CHECKPOINTS = {
     "gptq conv1d": ("gpt2", "gptq", {"group_size": 16}, {}),
     "gptq experts": ("qwen3_moe", "gptq", {"desc_act": True}, {}),
     "gptq interleaved": ("qwen3_next", "gptq", {}, {}),
+    "gptq without b and a": (
+        "qwen3_next",
+        "gptq",
+        {"modules": {"in_proj_ba": None}},
+        {"rates_proj": None},
+    ),
     "gptq head": (
         "llama",
         "gptq",
@@ -247,6 +253,7 @@ CHECKPOINTS = {
     "awq": ("llama tied", "awq", {"group_size": 64}, {}),
     "awq conv1d": ("gpt2", "awq", {}, {}),
     "awq experts": ("qwen3_moe", "awq", {"config": {"modules_to_not_convert": ["gate"]}}, {}),
+    "awq half of the experts": ("qwen3_moe", "awq", {"modules": {"down": None}}, {"down": None}),
     "awq in part": (
         "llama",
         "awq",
