@@ -31,6 +31,8 @@ def text_model_of(config: Config) -> dict[str, Any]:
     if not (isinstance(inner, dict) and (kind := TEXT_MODELS.get(str(config.get("model_type"))))):
         return dict(config)
     outer = {name: config[name] for name in _SHARED_BY_TOWERS if config.get(name) is not None}
+    if inner.get("final_logit_softcapping"):  # in transformers only a text model's head has a cap
+        outer["final_logit_softcapping"] = None
     return inner | outer | {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
 
 

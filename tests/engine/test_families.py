@@ -365,7 +365,12 @@ def test_longrope_in_a_paddle_model(saved, oracle):
 @pytest.mark.parametrize(
     ("kind", "text", "vision", "others"),
     [
-        ("gemma3", WINDOW, {"image_size": 8}, {"mm_tokens_per_image": 4}),
+        (
+            "gemma3",
+            WINDOW | {"final_logit_softcapping": 2.0},
+            {"image_size": 8},
+            {"mm_tokens_per_image": 4},
+        ),
         ("qwen3_5", DELTA, {"out_hidden_size": 42, "num_position_embeddings": 4}, {}),
     ],
 )
