@@ -58,6 +58,8 @@ PROPERTIES = Limit(5000, "properties in a schema")
 OPTIONAL_PROPERTIES = Limit(1000, "optional properties in one object")
 COUNTED_PROPERTIES = Limit(100, "optional properties under minProperties or maxProperties")
 PATTERN_PROPERTIES = Limit(64, "patternProperties")
+PATTERN_PAIRS = Limit(5000, "pairs of a name and one of patternProperties")
+VISITS = Limit(200_000, "schemas that references and combinations lead to")
 REFERENCES = Limit(1500, "levels of references")
 DEMANDED = Limit(100_000, "bytes, repeats or items that a constraint demands")
 MULTIPLES = Limit(200_000, "in the digits of multipleOf")
@@ -66,9 +68,10 @@ MESSAGES = Limit(10_000, "messages")
 CONVERSATION = Limit(2**22, "characters in a conversation")
 TEMPLATE = Limit(2**17, "characters in a chat template")
 TEMPLATE_VALUE = Limit(2**24, "characters in what a template makes")
+TEMPLATE_TOTAL = Limit(2**26, "characters in all that a template makes")
 TEMPLATE_NUMBER = Limit(4096, "bits in a template's number")
 TEMPLATE_TIME = Limit(500, "ms of processor time")
-CHARS_FOR_MORE_TIME = 20_000  # a template gets its time again for each so many that it is given
+CHARS_FOR_MORE_TIME = 20_000  # for each so many, a template gets its time and its total again
 
 # Far more than any context holds, with room for JSON's escapes and a line's other fields.
 LINE = Limit(2**24, "characters in a line")

@@ -13,32 +13,44 @@ from jinja2 import Template, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from .._input_limits import CHARS_FOR_MORE_TIME, TEMPLATE_NUMBER, TEMPLATE_TIME, TEMPLATE_VALUE
+from .._input_limits import (
+    CHARS_FOR_MORE_TIME,
+    TEMPLATE_NUMBER,
+    TEMPLATE_TIME,
+    TEMPLATE_TOTAL,
+    TEMPLATE_VALUE,
+)
 
 # A longer wait between two looks at the clock is the garbage collector's, and not the template's.
 _LONGEST_STEP = 0.1
 _NAME = "it"
 
 
-class _Clock:
+class _Budget:
     """Counts the thread's own time, so that a busy machine refuses nothing more."""
 
     def __init__(self, allowances: float) -> None:
         self._allowances, self._spent, self._last = allowances, 0.0, time.thread_time()
+        self._made = 0
 
-    def look(self) -> None:
+    def spend(self, size: int = 0) -> None:
+        """The time since the last call, and a value of this size."""
         before, self._last = self._last, time.thread_time()
         self._spent += min(self._last - before, _LONGEST_STEP)
+        self._made += size
+        TEMPLATE_VALUE.check(_NAME, size)
+        TEMPLATE_TOTAL.check(_NAME, self._made / self._allowances)
         TEMPLATE_TIME.check(_NAME, 1000 * self._spent / self._allowances)
 
 
-_clock: contextvars.ContextVar[_Clock] = contextvars.ContextVar("clock")
+# Jinja tries to work out constants as it compiles. Without a budget that fails, and is put off.
+_budget: contextvars.ContextVar[_Budget] = contextvars.ContextVar("budget")
 
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
     context = contextvars.copy_context()
     size = TEMPLATE_VALUE.check_data(_NAME, variables)
-    context.run(_clock.set, _Clock(1 + size / CHARS_FOR_MORE_TIME))
+    context.run(_budget.set, _Budget(1 + size / CHARS_FOR_MORE_TIME))
     return context.run(template.render, variables)
 
 
@@ -49,7 +61,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def bounded_template(self, source: str) -> Template:
         self.filters = {name: _bounded_filter(name, each) for name, each in self.filters.items()}
-        self.filters |= {"_timed": _timed, "_weighed": _weighed}
+        self.filters |= {"_timed": _timed, "_measured": _measured, "_weighed": _weighed}
         del self.globals["lipsum"]
         return self.from_string(_Rewriter().visit(self.parse(source)).set_environment(self))
 
@@ -79,7 +91,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         for piece in pieces:
             TEMPLATE_VALUE.check(_NAME, size := size + len(piece))
             kept.append(piece)
-        return "".join(kept)
+        return _measured("".join(kept))
 
 
 class _Rewriter(NodeTransformer):
@@ -89,6 +101,8 @@ class _Rewriter(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_timed")
+        if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return _filtered(node, "_measured")
         is_made = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
         is_read = getattr(node, "ctx", "load") == "load"  # a tuple may be a loop's target
         return _filtered(node, "_weighed") if is_made and is_read else node
@@ -98,21 +112,15 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _look_at_the_clock() -> None:
-    if clock := _clock.get(None):  # Jinja works out constants while it compiles
-        clock.look()
-
-
 def _timed(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _look_at_the_clock()
+        _budget.get().spend()
         yield item
 
 
 def _measured(value: Any) -> Any:
-    _look_at_the_clock()
     width = 1 if isinstance(value, str) else 8  # a list holds pointers
-    TEMPLATE_VALUE.check(_NAME, _length(value) * width)
+    _budget.get().spend(_length(value) * width)
     return value
 
 
@@ -127,6 +135,7 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @functools.wraps(function)
     def bounded(*args: Any, **kwargs: Any) -> Any:
+        _budget.get()  # before the work, in case Jinja is compiling
         args = _listed(name, args)
         _foresee(name, args[start], [*args[start + 1 :], *kwargs.values()])
         return _measured(function(*args, **kwargs))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -33,6 +34,8 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 # llguidance meets these in mid-text. They leave room for all that our own limits let in.
 _STEP_LIMITS = {"max_items_in_row": 2**17, "step_max_items": 2**20, "step_lexer_fuel": 2**21}
 _STACK = 2**25  # bytes. It takes about 5 KB for each level of references
+# That size is the whole process's. By process, since a child would wait for ever for its parent's.
+_stack_locks: dict[int, threading.Lock] = {}
 _END = "<|end of the constraint|>"
 _LONGEST_ERROR = 300
 _MOST_KEPT = 32
@@ -213,16 +216,18 @@ def _json_source(schema: _schemas.Schema) -> str:
 def _on_a_deep_stack(work: Callable[[], T]) -> T:
     """The caller's own may be small, and llguidance would overflow it and end the process."""
     with ThreadPoolExecutor(1) as thread:
-        usual = threading.stack_size(_STACK)
-        try:
-            future = thread.submit(work)
-        finally:
-            threading.stack_size(usual)
+        with _stack_locks.setdefault(os.getpid(), threading.Lock()):
+            usual = threading.stack_size(_STACK)
+            try:
+                future = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
         return future.result()
 
 
 def _shortened(error: str) -> str:
-    """llguidance may quote the whole constraint, with the cause before it or after it."""
-    error = re.sub(r"lexer precomputation failed.*", "it is too complex", error)
+    """llguidance may quote the whole constraint, with the cause before it or after it. Where its
+    own tables overflow it panics, and adds a backtrace."""
+    error = re.sub(r"lexer precomputation failed.*|panic: (?s:.*)", "it is too complex", error)
     error, half = error.removesuffix("\n<non-verbose/>"), _LONGEST_ERROR // 2
     return error if len(error) <= _LONGEST_ERROR else f"{error[:half]} ... {error[-half:]}"

@@ -22,6 +22,7 @@ _DATA = "const", "enum", "default", "examples", "required"
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _COUNTS = "minProperties", "maxProperties"
 _SOME_NAME = {"type": "object", "additionalProperties": False, "minProperties": 1}
+_PAIRS_A_TRIAL = 32  # take as long as a trial with no names
 _OPERATOR = re.compile(r"(?<!\()\?|[*+{[]|\\[pPdDsSwW]|[(|](?=[|)])")
 _LARGEST, _SMALLEST = 2**63 - 1024, 1e-30  # bounds that it takes
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
@@ -110,6 +111,14 @@ def _target(root: Schema, reference: str) -> Any:
     return value
 
 
+def _counted(groups: Iterable[list[Schema]]) -> Iterator[list[Schema]]:
+    """Many references can lead to one large schema."""
+    count = 0
+    for group in groups:
+        limits.VISITS.check("it", count := count + len(group))
+        yield group
+
+
 def _check_references(root: Schema) -> None:
     """llguidance follows each reference once, from within the schemas that lead to it."""
     uses = [(_get(s, "$ref", str), level) for s, level in _walk(root) if "$ref" in s]
@@ -118,7 +127,12 @@ def _check_references(root: Schema) -> None:
         return limits.REFERENCES.check("it", sum(level for _, level in uses))
     levels = dict(sorted(uses))  # the deepest use of each
     targets = {reference: _target(root, reference) for reference in levels}
-    leading_on = (r for r, t in targets.items() if t is None or '"$ref"' in json.dumps(t))
+    contents = _counted([schema for schema, _ in _walk(target)] for target in targets.values())
+    leading_on = (
+        reference
+        for reference, inside in zip(targets, contents, strict=True)
+        if targets[reference] is None or any("$ref" in schema for schema in inside)
+    )
     limits.REFERENCES.check("it", sum(levels[reference] for reference in leading_on))
 
     endless = set(targets)
@@ -162,15 +176,18 @@ def _merged(root: Schema, schema: Schema) -> list[Schema]:
 def _check_objects(root: Schema, parts: list[Schema], can_start: Callable[[Schema], bool]) -> None:
     if all(schema.keys().isdisjoint(["patternProperties", *_COUNTS]) for schema in parts):
         return
-    trials = set()
-    for group in (_merged(root, schema) for schema in parts):
+    trials, counted = set(), {}
+    for group in _counted(_merged(root, schema) for schema in parts):
         if all(schema.get("additionalProperties", True) is True for schema in group):
             continue
         if any(key in schema for schema in group for key in _COUNTS):
-            limits.COUNTED_PROPERTIES.check("it", sum(map(_num_optional, group)))
+            optional = {id(schema): n for schema in group if (n := _num_optional(schema))}
+            counted[frozenset(optional)] = sum(optional.values())
         if names := frozenset().union(*map(_names, group)):
             patterns = (p for schema in group for p in _get(schema, "patternProperties", dict))
             trials |= {(pattern, names) for pattern in patterns if "$" in pattern}
+    limits.COUNTED_PROPERTIES.check("it", math.hypot(*counted.values()))  # each costs its square
+    limits.PATTERN_PAIRS.check("it", sum(max(len(names), _PAIRS_A_TRIAL) for _, names in trials))
     # If `properties` uses up a pattern's names, the comma before one more leads nowhere.
     for pattern, names in trials:
         trial = {"properties": dict.fromkeys(names, False), "patternProperties": {pattern: {}}}

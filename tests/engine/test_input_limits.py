@@ -2,7 +2,9 @@
 
 import itertools
 import re
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 
 from fastdeploy import LLM, SamplingParams, _input_limits
 from fastdeploy.checkpoints import ChatTemplate
+from fastdeploy.engine import _grammar
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -35,7 +38,16 @@ def llm(folder_of):
 
 
 SOME = {"additionalProperties": False, "minProperties": 1}
+CLOSED = {"additionalProperties": False, "patternProperties": names(64, {}, "^x{}$")}
+LARGE = {"$defs": {"a": {"anyOf": [{}] * 999}}, "anyOf": [{"$ref": "#/$defs/a"}] * 999}
 OPTIONS = [
+    ("json_schema", lambda: CLOSED | {"properties": names(999, {})}, "pairs of a name"),
+    (
+        "json_schema",
+        lambda: {"properties": names(45, SOME | {"properties": names(99, {})})},
+        "minProperties",
+    ),
+    ("json_schema", lambda: LARGE | SOME, "schemas that references"),
     ("json_schema", lambda: chain(1000), "levels of references"),
     ("json_schema", lambda: nested(600), "levels of nesting"),
     ("json_schema", lambda: '{"items":' * 600 + "{}" + "}" * 600, "levels of nesting"),
@@ -73,11 +85,32 @@ def test_large_options_that_people_bring(llm):
     for options in [
         {"json_schema": chain(700)},
         {"json_schema": leaves},
+        {"json_schema": {"properties": names(20, SOME | {"properties": names(10, {})})}},
         {"regex": "|".join(words)},
         {"choices": words},
         {"bad_words": words, "stop": words[:1000]},
     ]:
         assert llm.generate("a", SamplingParams(max_tokens=2, **options))[0].outputs.token_ids
+
+
+def test_threads_that_compile_at_once_do_not_undo_each_others_size_of_stack(monkeypatch):
+    usual_sizes, set_size = [], threading.stack_size
+
+    def watched(size):
+        usual_sizes.append(usual := set_size(size))
+        return usual
+
+    monkeypatch.setattr(threading, "stack_size", watched)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(_grammar._on_a_deep_stack, [int] * 200))
+    assert usual_sizes == [0, _grammar._STACK] * 200
+
+
+def test_a_refusal_shows_no_backtrace_of_llguidance(llm, monkeypatch):
+    monkeypatch.setattr(_input_limits, "COUNTED_PROPERTIES", _input_limits.PROPERTIES)
+    schema = SOME | {"properties": names(220, {})}
+    with pytest.raises(ValueError, match=r"cannot be used: it is too complex$"):
+        llm.stream("a", SamplingParams(json_schema=schema))
 
 
 def test_a_refusal_does_not_quote_a_long_constraint(llm):
@@ -110,10 +143,14 @@ TEMPLATES = [
             "('b' * 10**6).join(range(999) | map('string'))",
             "('a' * 10**5).translate({97: 'b' * 10**5})",
             "messages | tojson(indent=10**9)",
+            "range(99999) | map('center', 5000) | list",
             "[1] | batch(10**9, 0) | list",
         ]
     ),
     "{{ 1 }}" * 10**5,
+    "{{ 'a' | center(9000000) }}" * 99,
+    "{% set a = 'a' * 10**7 %}" + "".join(f"{{% set a{n} = a[1:] %}}" for n in range(99)),
+    DOUBLING.replace("'a' * 999", "[]") % "n.a + ['a' * 10**7 ~ _]",
 ]
 
 
@@ -146,3 +183,9 @@ def test_the_manual_states_every_limit():
     limits = [each for each in vars(_input_limits).values() if isinstance(each, tuple)]
     assert f"{_input_limits.CHARS_FOR_MORE_TIME:,}" in stated
     assert len(limits) > 20 and {f"{limit.most:,}" for limit in limits} <= set(stated)
+
+
+def test_a_template_that_builds_its_text_by_adding_takes_a_long_conversation():
+    source = "{% set n = namespace(a='') %}{% for m in messages %}{% set n.a = n.a + m.content %}"
+    template = ChatTemplate({"default": source + "{% endfor %}{{ n.a }}"}, {})
+    assert template.render([HI[0] | {"content": "a" * 200}] * 2000) == "a" * 400_000
