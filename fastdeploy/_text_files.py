@@ -1,4 +1,4 @@
-"""Decodes text however an editor saved it: with any line ending, and any byte order mark."""
+"""Reads text with any line ending and any byte order mark, and adds whole lines to a file."""
 
 from __future__ import annotations
 
@@ -73,3 +73,18 @@ def decode(stream: Any, name: str, passes_faults: bool = False) -> Iterator[str]
         if not data:
             return
         number, data = number + text.count("\n"), stream.read1(_CHUNK)
+
+
+def append_whole(descriptor: int, data: bytes) -> None:
+    """All of it or none, though a disk may fill in mid-line.
+
+    It goes past Python's buffer, which would write the rest as the file closes.
+    """
+    size = os.fstat(descriptor).st_size
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    except BaseException:
+        os.ftruncate(descriptor, size)
+        os.lseek(descriptor, size, os.SEEK_SET)
+        raise

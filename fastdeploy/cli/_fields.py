@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from .._request_fields import schema_of_format, whole_number
 from ._options import request_options, with_int_keys
 
 VARIABLES = "tools", "documents", "add_generation_prompt", "continue_final_message"
@@ -52,7 +53,7 @@ def split_fields(fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     if isinstance(given.get("logprobs"), bool) and given.pop("logprobs"):
         given.setdefault("top_logprobs", 0)
     if "response_format" in given:
-        given["response_format"] = _schema_of(given["response_format"])
+        given["response_format"] = schema_of_format(given["response_format"])
 
     options: dict[str, Any] = {}
     for name, value in given.items():
@@ -68,20 +69,6 @@ def _is_option(name: str, value: object) -> bool:
     return is_known and not (name.endswith("logprobs") and isinstance(value, list))
 
 
-def _schema_of(format: Any) -> Any:
-    match format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise ValueError(
-        'response_format must have the type "text", "json_object", or "json_schema" with a '
-        f'"schema" in its "json_schema", got {reprlib.repr(format)}'
-    )
-
-
 def _typed(name: str, value: Any) -> Any:
     kind = kind_of(name)
     if kind is bool and value not in (True, False):  # Python would take the text "false" for true
@@ -91,11 +78,5 @@ def _typed(name: str, value: Any) -> Any:
             raise ValueError(f"{name} must map ids to numbers, got {reprlib.repr(value)}")
         return with_int_keys(value)
     if kind == "ids" and isinstance(value, list):
-        return list(map(_whole, value))
-    return _whole(value) if kind is int else value
-
-
-def _whole(value: Any) -> Any:
-    """A table's column of ints turns into floats when a cell is empty. A long one loses digits."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
+        return list(map(whole_number, value))
+    return whole_number(value) if kind is int else value

@@ -12,8 +12,6 @@ from .._input_limits import LINE
 from .._text_files import MARK, decode
 from ._terminal import standard_input
 
-MOST_LINE_CHARS = LINE.most
-
 
 def name_of(path: str) -> str:
     return "standard input" if path == "-" else path

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from .._text_files import append_whole
 from ._launch import Launch
 from ._terminal import standard_output, tell, visible
 
@@ -42,19 +43,11 @@ class Output:
         self._file.flush()
 
     def write_record(self, line: str) -> None:
-        """Whole or not at all, where the output is a file. A disk may fill in mid-line."""
+        """Whole or not at all, where the output is a file."""
         if not self._is_file:
             return self.write(line)
         self._file.flush()
-        descriptor, data = self._file.fileno(), line.encode()
-        size = os.fstat(descriptor).st_size
-        try:
-            while data:  # past Python's buffer, which would write the rest as the file closes
-                data = data[os.write(descriptor, data) :]
-        except BaseException:
-            os.ftruncate(descriptor, size)
-            os.lseek(descriptor, size, os.SEEK_SET)
-            raise
+        append_whole(self._file.fileno(), line.encode())
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from .._lazy import LazyProperty
 from ._bad_words import BadWords
 from ._defaults import Defaults
 from ._grammar import Grammars
-from ._vocabulary import Vocabulary
+from ._vocabulary import Vocabulary as Vocabulary
 from .params import OPTIONS, SamplingParams, is_unset
 
 if TYPE_CHECKING:
@@ -75,8 +75,8 @@ class PromptReader:
             self.defaults = Defaults(
                 checkpoint.generation_config(), self.vocab_size, checkpoint.name
             )
-        self._vocabulary = Vocabulary(self.tokenizer, self.vocab_size)
-        self.grammars = Grammars(self._vocabulary)
+        self.vocabulary = Vocabulary(self.tokenizer, self.vocab_size)
+        self.grammars = Grammars(self.vocabulary)
         chars = _MOST_CHARS_A_TOKEN * self.max_model_len
         self.max_prompt_chars = min(max(chars, _CHARS_ALWAYS_READ), _MOST_CHARS)
 
@@ -139,7 +139,7 @@ class PromptReader:
         """Raw text ends where it would in transformers. The rest end at any end token."""
         ends: Iterable[int] = self._all_end_ids
         if params.is_constrained:  # where it may end or go on, the model needs a way to choose
-            ends = ends or params.stop_token_ids or self._vocabulary.special
+            ends = ends or params.stop_token_ids or self.vocabulary.special
         elif params.ignore_eos:
             ends = ()
         elif not isinstance(prompt, ChatIds):
@@ -162,7 +162,7 @@ class PromptReader:
 
     def special_stops(self, params: SamplingParams) -> dict[int, str]:
         """The special tokens that a stop string holds."""
-        special, stops = self._vocabulary.special if params.stop else {}, "\0".join(params.stop)
+        special, stops = self.vocabulary.special if params.stop else {}, "\0".join(params.stop)
         return {number: content for number, content in special.items() if content in stops}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,7 +171,7 @@ class PromptReader:
     @LazyProperty
     def _bad_words(self) -> Callable[[Any], BadWords]:
         """Many prompts share one list, and it is prepared once."""
-        return functools.lru_cache(_LISTS_KEPT)(functools.partial(BadWords, self._vocabulary))
+        return functools.lru_cache(_LISTS_KEPT)(functools.partial(BadWords, self.vocabulary))
 
     def _checked(
         self, ids: Sequence[int], given: object, name: str, only_scores: bool

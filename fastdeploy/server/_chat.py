@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from ._errors import bad_field
+from .._request_fields import schema_of_format
+from ._errors import ApiError, bad_field
 from ._exchange import Exchange, Piece
-from ._fields import ChatRequest, Message, ResponseFormat, read_fields
+from ._fields import ChatRequest, Message, read_fields
 from ._json import Json
 from ._model import ServedModel
 from ._reply import END_THINK, TAGS, THINK, Parts, Reply
@@ -23,7 +24,7 @@ class Chat(Exchange):
     def __init__(self, body: Json, model: ServedModel) -> None:
         request = read_fields(ChatRequest, body)
         super().__init__(request, model)
-        self._vocabulary, tools = model.vocabulary, Tools(request)
+        self._speller, tools = model.speller, Tools(request)
         schema = _schema_of(request.response_format)
         if tools.are_forced:
             schema = tools.schema()
@@ -38,7 +39,7 @@ class Chat(Exchange):
 
         options = request.sampling() | _options(request, schema)
         # The engine would leave out a tag that is a special token. Then we leave out the others.
-        special, self._hidden = set(self._vocabulary.special.values()), None
+        special, self._hidden = set(self._speller.special.values()), None
         if request.skip_special_tokens and special & TAGS:
             options["skip_special_tokens"] = False
             self._hidden = re.compile("|".join(map(re.escape, special - TAGS)))
@@ -83,7 +84,7 @@ class Chat(Exchange):
     def _logprobs(self, piece: Piece) -> Json | None:
         if not piece.logprobs:
             return None
-        return self._vocabulary.for_chat(piece.token_ids, piece.logprobs)
+        return self._speller.for_chat(piece.token_ids, piece.logprobs)
 
     def _finish_reason(self, piece: Piece) -> str | None:
         has_calls = piece.finish_reason == "stop" and self._replies[piece.number].num_calls
@@ -116,12 +117,11 @@ def _for_template(message: Message) -> Json:
     return fields
 
 
-def _schema_of(wanted: ResponseFormat) -> Json | None:
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        raise bad_field("response_format", 'takes json_schema if and only if that is its "type"')
-    if wanted.json_schema:
-        return wanted.json_schema.schema_
-    return {"type": "object"} if wanted.type == "json_object" else None
+def _schema_of(wanted: Json | None) -> Json | None:
+    try:
+        return None if wanted is None else schema_of_format(wanted)
+    except ValueError as error:
+        raise ApiError(400, str(error), "response_format") from None
 
 
 def _options(request: ChatRequest, schema: Json | None) -> Json:

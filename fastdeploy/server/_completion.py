@@ -21,7 +21,7 @@ class Completion(Exchange):
     def __init__(self, body: Json, model: ServedModel) -> None:
         request = read_fields(CompletionRequest, body)
         super().__init__(request, model)
-        given, self._vocabulary = request.prompt, model.vocabulary
+        given, self._speller = request.prompt, model.speller
         if len(given) * request.n > MOST_CHOICES:
             raise bad_field("prompt", f"and n together may ask for {MOST_CHOICES} choices at most")
         names = [f"prompt[{i}]" for i in range(len(given))] if len(given) > 1 else ["prompt"]
@@ -61,16 +61,16 @@ class Completion(Exchange):
             yield choice
 
     def _logprobs(self, piece: Piece, place: int) -> Json:
-        vocabulary, tokens = self._vocabulary, piece.token_ids
+        speller, tokens = self._speller, piece.token_ids
         scores: list[TokenLogprobs | None] = [*(piece.logprobs or ())]
-        hidden = vocabulary.special if self.params.skip_special_tokens else {}
-        widths = (0 if token in hidden else vocabulary.width(token) for token in tokens)
+        hidden = speller.special if self.params.skip_special_tokens else {}
+        widths = (0 if token in hidden else speller.width(token) for token in tokens)
         offsets = list(itertools.accumulate(widths, initial=self._offsets[piece.number]))
         self._offsets[piece.number] = offsets.pop()
         if self._echoes:
             ids = self.prompts[place]
             # From the end, since a tokenizer may put a start token or a space before the text.
-            behind = itertools.accumulate(map(vocabulary.width, reversed(ids)))
+            behind = itertools.accumulate(map(speller.width, reversed(ids)))
             offsets[:0] = [max(len(self._texts[place]) - each, 0) for each in behind][::-1]
             tokens, scores[:0] = ids + tokens, self._results[place].prompt_logprobs or ()
-        return vocabulary.for_completion(tokens, scores, offsets)
+        return speller.for_completion(tokens, scores, offsets)

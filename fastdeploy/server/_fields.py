@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from .._request_fields import whole_number
 from ._errors import ApiError, bad_field
 from ._json import Json
 
@@ -22,11 +23,6 @@ _IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention
 # We lack these, and each does nothing at this value.
 _NEUTRAL: Json = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
 _NEUTRAL |= {"use_beam_search": False, "length_penalty": 1, "functions": []}
-
-
-def _whole(value: Any) -> Any:
-    """Some languages write every number with a point."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _by_id(biases: Any) -> Any:
@@ -46,7 +42,7 @@ def _several(prompt: Any) -> Any:
     return prompt if is_several else [prompt]
 
 
-Int: TypeAlias = Annotated[int, BeforeValidator(_whole)]
+Int: TypeAlias = Annotated[int, BeforeValidator(whole_number)]
 # A long list of bad items would make as many errors.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 NumTop: TypeAlias = Annotated[Int, Field(ge=0, le=20)]
@@ -150,22 +146,13 @@ class Message(_Object):
     function_call: None = None
 
 
-class NamedSchema(_Object):
-    schema_: Json = Field(default_factory=dict, alias="schema")
-
-
-class ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-
-
 class ChatRequest(Request):
     messages: Items[Message]
     max_tokens: Annotated[Int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[Int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: NumTop = 0
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: Json | None = None
     tools: Annotated[Items[Tool], Field(max_length=128)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ..engine import TokenLogprobs
+from ..engine.prompts import Vocabulary
 from ._json import Json
 
 _LEAST = -9999.0  # JSON has no infinity, and OpenAI writes this
-# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_AS_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
-_ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
-class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder()
-        self.special = {number: token.content for number, token in added.items() if token.special}
-        # Some decoders drop the space that opens a text, so a token is decoded after another.
-        self._before = tokenizer.encode("a", add_special_tokens=False).ids
-        self._skipped = len(tokenizer.decode(self._before, False))
+class Speller:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.special, self._pieces = vocabulary.special, vocabulary.pieces
         self.spell = functools.cache(self._spell)
 
     def width(self, token: int) -> int:
@@ -62,10 +52,8 @@ class Vocabulary:
 
     def _spell(self, token: int) -> tuple[str, bytes]:
         """Its text and its bytes. A part of a character has a text like `bytes:\\xe4`."""
-        text = self._tokenizer.decode([*self._before, token], False)[self._skipped :]
-        name = self._tokenizer.id_to_token(token)
-        if "\ufffd" not in text or "\ufffd" in name:
-            return text, text.encode()
-        byte = _ONE_BYTE.fullmatch(name)
-        data = bytes.fromhex(byte[1]) if byte else name.translate(_AS_LATIN_1).encode("latin-1")
-        return "bytes:" + "".join(f"\\x{each:02x}" for each in data), data
+        data = self.special[token].encode() if token in self.special else self._pieces[token]
+        try:
+            return data.decode(), data
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{each:02x}" for each in data), data

@@ -13,7 +13,7 @@ from ..engine import LLM, SamplingParams
 from ._errors import ApiError
 from ._fields import Sampling
 from ._json import Json
-from ._logprobs import Vocabulary
+from ._logprobs import Speller
 
 _A_FIELD = re.compile(rf"\b({'|'.join(Sampling.model_fields)})\b")
 _TOO_LONG = re.compile(r"the model's context|the most for a context")
@@ -32,7 +32,7 @@ class ServedModel:
         if llm.tokenizer is None:
             raise ValueError("serving needs a tokenizer, but the checkpoint has no tokenizer.json")
         self.name, self.tokenizer = name, llm.tokenizer
-        self.vocabulary = Vocabulary(llm.tokenizer)
+        self.speller = Speller(llm.reader.vocabulary)
         self._reader = llm.reader
         self._template, self._variables = chat_template, dict(chat_template_kwargs or {})
         self.card = {
@@ -59,7 +59,7 @@ class ServedModel:
         with contextlib.suppress(ApiError):
             self.params({"json_schema": "{}"}, [[0]])
         with contextlib.suppress(ApiError):
-            special = "".join(self.vocabulary.special.values())
+            special = "".join(self.speller.special.values())
             self.encode_chat([{"role": "user", "content": special}], {})
 
     def check_name(self, name: str | None) -> None:

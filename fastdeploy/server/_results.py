@@ -9,6 +9,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 
+from .._text_files import append_whole
 from ._json import Json, encode
 
 ID_PREFIX = "batch_req_"
@@ -81,25 +82,19 @@ class Results:
                     f"line {number} of {self._path} is not the result of a batch, so the file is "
                     "left as it is: name another for the results"
                 ) from None
-            os.ftruncate(self._descriptor, self._size() - len(line))
+            os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - len(line))
         else:
             if not is_whole:
                 self._append(b"\n")
 
     def _append(self, data: bytes) -> None:
-        size = self._size()
         try:
-            while data:
-                data = data[os.write(self._descriptor, data) :]
+            append_whole(self._descriptor, data)
         except OSError as error:
-            os.ftruncate(self._descriptor, size)
             raise OSError(
                 f"cannot write to {self._path}: {error.strerror}. Its results are whole, and the "
                 "same command goes on from them"
             ) from None
-
-    def _size(self) -> int:
-        return os.fstat(self._descriptor).st_size
 
 
 def _name_of(result: Json) -> str:

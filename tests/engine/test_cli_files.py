@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastdeploy.cli._lines import MOST_LINE_CHARS, read_lines
+from fastdeploy._input_limits import LINE
+from fastdeploy.cli._lines import read_lines
 from fastdeploy.cli._prompt_files import read_prompts
 from tests.engine.cli_tools import LINES, pipe_in
 
@@ -64,8 +65,8 @@ def test_a_huge_line_is_refused_at_the_limit(monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 5 * MOST_LINE_CHARS
-    assert 2**14 - len(list(pieces)) == MOST_LINE_CHARS // 2**16 + 1
+    assert peak < 5 * LINE.most
+    assert 2**14 - len(list(pieces)) == LINE.most // 2**16 + 1
 
 
 def test_the_format(tmp_path, monkeypatch, capsys):

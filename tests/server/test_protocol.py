@@ -14,7 +14,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from benchmarks import http_client
 from fastdeploy import SamplingParams
-from fastdeploy.server._logprobs import Vocabulary
+from fastdeploy.engine.prompts import Vocabulary
+from fastdeploy.server._logprobs import Speller
 from tests.server.running import CHAT, COMPLETIONS, HELLO, error_in, events_of
 
 OPTIONS = [
@@ -101,7 +102,7 @@ def test_tokens_of_a_sentencepiece_vocabulary_keep_their_space_and_bytes():
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    spelled = [Vocabulary(tokenizer).spell(token)[1] for token in range(5)]
+    spelled = [Speller(Vocabulary(tokenizer, 5)).spell(token)[1] for token in range(5)]
     assert spelled == [b"a", b" a", b"\xe4", "\ufffd".encode(), b""]
 
 
