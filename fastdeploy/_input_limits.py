@@ -67,11 +67,13 @@ MULTIPLES = Limit(200_000, "in the digits of multipleOf")
 MESSAGES = Limit(10_000, "messages")
 CONVERSATION = Limit(2**22, "characters in a conversation")
 TEMPLATE = Limit(2**17, "characters in a chat template")
-TEMPLATE_VALUE = Limit(2**24, "characters in what a template makes")
-TEMPLATE_TOTAL = Limit(2**26, "characters in all that a template makes")
 TEMPLATE_NUMBER = Limit(4096, "bits in a template's number")
+TEMPLATE_LARGEST = Limit(2**24, "characters in what a template makes")
+# A template gets each of the next three again for each so many characters that it is given.
+CHARS_FOR_MORE_TIME = 20_000
+TEMPLATE_VALUE = TEMPLATE_LARGEST._replace(most=2**18)
+TEMPLATE_TOTAL = Limit(2**26, "characters in all that a template makes")
 TEMPLATE_TIME = Limit(500, "ms of processor time")
-CHARS_FOR_MORE_TIME = 20_000  # for each so many, a template gets its time and its total again
 
 # Far more than any context holds, with room for JSON's escapes and a line's other fields.
 LINE = Limit(2**24, "characters in a line")

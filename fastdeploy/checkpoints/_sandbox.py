@@ -13,13 +13,7 @@ from jinja2 import Template, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from .._input_limits import (
-    CHARS_FOR_MORE_TIME,
-    TEMPLATE_NUMBER,
-    TEMPLATE_TIME,
-    TEMPLATE_TOTAL,
-    TEMPLATE_VALUE,
-)
+from .. import _input_limits as limits
 
 # A longer wait between two looks at the clock is the garbage collector's, and not the template's.
 _LONGEST_STEP = 0.1
@@ -27,20 +21,28 @@ _NAME = "it"
 
 
 class _Budget:
-    """Counts the thread's own time, so that a busy machine refuses nothing more."""
+    """It grows with what the template is given. It counts the thread's own time, so that a busy
+    machine refuses nothing more.
 
-    def __init__(self, allowances: float) -> None:
-        self._allowances, self._spent, self._last = allowances, 0.0, time.thread_time()
-        self._made = 0
+    Attributes:
+        value: For one text or list. No filter can be stopped midway, so this bounds its time too.
+    """
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        given = limits.TEMPLATE_LARGEST.check_data(_NAME, variables)
+        self._allowances = 1 + given / limits.CHARS_FOR_MORE_TIME
+        scaled = int(limits.TEMPLATE_VALUE.most * self._allowances)
+        self.value = min(limits.TEMPLATE_VALUE._replace(most=scaled), limits.TEMPLATE_LARGEST)
+        self._made, self._spent, self._last = 0, 0.0, time.thread_time()
 
     def spend(self, size: int = 0) -> None:
         """The time since the last call, and a value of this size."""
         before, self._last = self._last, time.thread_time()
         self._spent += min(self._last - before, _LONGEST_STEP)
         self._made += size
-        TEMPLATE_VALUE.check(_NAME, size)
-        TEMPLATE_TOTAL.check(_NAME, self._made / self._allowances)
-        TEMPLATE_TIME.check(_NAME, 1000 * self._spent / self._allowances)
+        self.value.check(_NAME, size)
+        limits.TEMPLATE_TOTAL.check(_NAME, self._made / self._allowances)
+        limits.TEMPLATE_TIME.check(_NAME, 1000 * self._spent / self._allowances)
 
 
 # Jinja tries to work out constants as it compiles. Without a budget that fails, and is put off.
@@ -49,8 +51,7 @@ _budget: contextvars.ContextVar[_Budget] = contextvars.ContextVar("budget")
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
     context = contextvars.copy_context()
-    size = TEMPLATE_VALUE.check_data(_NAME, variables)
-    context.run(_budget.set, _Budget(1 + size / CHARS_FOR_MORE_TIME))
+    context.run(_budget.set, _Budget(variables))
     return context.run(template.render, variables)
 
 
@@ -77,19 +78,20 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else (left | right).bit_length()
-            TEMPLATE_NUMBER.check(_NAME, bits)
+            limits.TEMPLATE_NUMBER.check(_NAME, bits)
         elif operator == "*" and isinstance(left, int) != isinstance(right, int):
             count, items = (left, right) if isinstance(left, int) else (right, left)
-            TEMPLATE_VALUE.check(_NAME, count * TEMPLATE_VALUE.check_data(_NAME, items))
+            limit = _budget.get().value
+            limit.check(_NAME, count * limit.check_data(_NAME, items))
         elif operator == "%":
             _foresee("format", left, right if isinstance(right, tuple) else [right])
         return _measured(super().call_binop(context, operator, left, right))
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        kept, size = [], 0
+        kept, size, limit = [], 0, _budget.get().value
         for piece in pieces:
-            TEMPLATE_VALUE.check(_NAME, size := size + len(piece))
+            limit.check(_NAME, size := size + len(piece))
             kept.append(piece)
         return _measured("".join(kept))
 
@@ -126,7 +128,7 @@ def _measured(value: Any) -> Any:
 
 def _weighed(value: Any) -> Any:
     """A short list that holds another twice, and so on, prints as a long text."""
-    TEMPLATE_VALUE.check_data(_NAME, value)
+    _budget.get().value.check_data(_NAME, value)
     return _measured(value)
 
 
@@ -161,7 +163,7 @@ def _foresee(name: str, subject: Any, arguments: Sequence[Any]) -> None:
         # A number is a width only where the format takes its width from the arguments.
         amounts = amounts if re.search(r"%[-+ #0.]*\*|:[^{}]{0,9}\{", subject) else []
         amounts += map(int, re.findall(r"[%:)][^\d%{}]{0,3}(\d+)", subject))
-    TEMPLATE_VALUE.check(_NAME, _TIMES[name](subject, arguments) * max(amounts, default=0))
+    _budget.get().value.check(_NAME, _TIMES[name](subject, arguments) * max(amounts, default=0))
 
 
 # How often a function may write the largest of its arguments.

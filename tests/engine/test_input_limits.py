@@ -122,9 +122,9 @@ def test_a_refusal_does_not_quote_a_long_constraint(llm):
 DOUBLING = "{%% set n = namespace(a='a' * 999) %%}"
 DOUBLING += "{%% for _ in range(99) %%}{%% set n.a = %s %%}{%% endfor %%}"
 TEMPLATES = [
-    "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
     "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}",
-    "{% set a = 'a' * 10**6 %}{% for _ in range(9999) %}{{ a }}{% endfor %}",
+    "{% set a = 'a' * 10**5 %}{% for _ in range(9999) %}{{ a }}{% endfor %}",
     *(DOUBLING % step for step in ["n.a + n.a", "n.a ~ n.a", "[n.a, n.a]", "[n.a, n.a] | join"]),
     *(
         "{{ " + value + " }}"
@@ -139,18 +139,21 @@ TEMPLATES = [
             "'{:>2000000000}'.format(1)",
             "('\n' * 10**5) | indent(10**5, blank=true)",
             "('a' * 10**5) | replace('a', 'b' * 10**5)",
-            "range(999) | map('string') | join('b' * 10**6)",
-            "('b' * 10**6).join(range(999) | map('string'))",
+            "range(999) | map('string') | join('b' * 200000)",
+            "('b' * 200000).join(range(999) | map('string'))",
             "('a' * 10**5).translate({97: 'b' * 10**5})",
             "messages | tojson(indent=10**9)",
-            "range(99999) | map('center', 5000) | list",
+            "range(9999) | map('center', 50000) | list",
+            "('ab ' * 5000000) | title",
+            "([[1]] * 400000) | sum(start=[])",
             "[1] | batch(10**9, 0) | list",
         ]
     ),
     "{{ 1 }}" * 10**5,
-    "{{ 'a' | center(9000000) }}" * 99,
-    "{% set a = 'a' * 10**7 %}" + "".join(f"{{% set a{n} = a[1:] %}}" for n in range(99)),
-    DOUBLING.replace("'a' * 999", "[]") % "n.a + ['a' * 10**7 ~ _]",
+    "{{ 'a' | center(260000) }}" * 300,
+    "{% set a = 'a' * 260000 %}" + "".join(f"{{% set a{n} = a[1:] %}}" for n in range(300)),
+    "{% set n = namespace(a=[]) %}{% for i in range(999) %}"
+    "{% set n.a = n.a + ['a' * 200000 ~ i] %}{% endfor %}",
 ]
 
 
