@@ -46,9 +46,9 @@ class LanguageModel(Layer, network.Model):
     def device(self) -> Device:  # type: ignore[override]
         return device_of(next(self.branches())[1].input_norm.weight)
 
-    def hidden_states(self, ids: Tensor, step: Step) -> Tensor:
+    def hidden_states(self, ids: Tensor, step: Step, *keep: Any) -> Tensor:
         with paddle.no_grad(), without_auto_cast():
-            return super().hidden_states(ids, step)
+            return super().hidden_states(ids, step, *keep)
 
     def logits(self, hidden: Tensor) -> Tensor:
         with paddle.no_grad(), without_auto_cast():

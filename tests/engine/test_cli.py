@@ -273,6 +273,7 @@ def test_flags_become_options_of_the_engine(records, folder_of):
         assert records(["abcabc"], "--seed=1", *flags.split(), *drafts) == expected
     assert made.call_args.kwargs == {
         "framework": "numpy",
+        "max_num_seqs": 8,
         "num_cache_tokens": 256,
         "max_num_batched_tokens": 3,
         "enable_prefix_caching": False,
