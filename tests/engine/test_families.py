@@ -208,6 +208,9 @@ def test_log_probabilities(row, saved):
     llm.generate(PROMPT[:65], PARAMS)
     crowded = llm.generate([PROMPT[5:], PROMPT, PROMPT[:3]], PARAMS)[1]
     assert scores_of(crowded) == scores_of(result)
+    # A prompt that is not scored skips the last MLP for all but its last token.
+    unscored = llm.generate(PROMPT, replace(PARAMS, prompt_logprobs=None, cache_salt="cold"))[0]
+    assert unscored.outputs == result.outputs
 
 
 @pytest.mark.parametrize("row", OLDER)

@@ -32,7 +32,7 @@ def test_the_same_bits_on_each_and_through_paddles_layers(kind, folder_of):
 def test_long_steps_and_hybrids_make_no_call_from_python(kind, folder_of):
     llm, params = LLM(folder_of(kind), framework="numpy"), replace(LONG, max_tokens=3)
     llm.generate([1, 2], params)
-    llm.generate([3, 4], replace(params, max_tokens=0, prompt_logprobs=0))  # a step with no draw
+    llm.generate([3] * 100, params)  # a hybrid stops to save a state, in a step with no draw
     with (
         mock.patch.object(_runner, "record", side_effect=AssertionError),
         mock.patch("fastdeploy.network.Model.hidden_states", side_effect=AssertionError),

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from fastdeploy.checkpoints import Checkpoint
+from fastdeploy.checkpoints import Checkpoint, open_model
 from fastdeploy.models import InferenceParams, MambaModel, load_pretrained, mamba_stack_spec
 from tests.backends import NumPy
 from tests.models import oracle
@@ -246,7 +246,11 @@ def test_weights_as_a_gpu_would_hold_them(dtype, tmp_path):
     """They cannot run on the CPU, but they can be loaded, saved and read back."""
     theirs = oracle.random_model("mamba2").to(getattr(torch, dtype))
     theirs.save_pretrained(tmp_path)
-    with mock.patch("fastdeploy.checkpoints._loading._choose_dtype", return_value=dtype):
+
+    def open_for_a_gpu(checkpoint, _, *options):
+        return open_model(checkpoint, mock.Mock(is_gpu=True), *options)
+
+    with mock.patch("fastdeploy.checkpoints.open_model", open_for_a_gpu):
         narrow = load_pretrained(tmp_path)
     mixer = narrow.decoder.layers[0].mixer
     assert (mixer.in_proj.weight.dtype, mixer.A_log.dtype) == (
