@@ -73,7 +73,7 @@ struct QuantizedWeight {
     one.words = words_of(index * panels(), 0);
     if (scales.data) one.scales = scales.slice(index * count, count);
     if (zeros.data) one.zeros = zeros.slice(index * count, count);
-    if (order.data) one.order.data += index * blocks * kBlock;
+    if (order.data) one.order = {order.data + index * blocks * kBlock, blocks * kBlock};
     return one;
   }
 };
