@@ -32,6 +32,13 @@ SECTIONS = {
     "one-thread": ([cases.between_matmuls], None, 1),
     "two-threads": ([cases.sampling, cases.between_matmuls, cases.gathers], None, 2),
 }
+GOALS = {
+    "sampling": "at B = 1, 1.6x the floor for k = 50, and 3.5x for p = 0.9",
+    "worst": "400 µs for any row, and ahead of every peer",
+    "logprobs": "5x as fast as PyTorch",
+    "gathers": "1.15x the time of NumPy",
+    "tiny": "4x the floor",
+}
 WITHOUT_SAMPLING_PEERS = {"avx2", "two-threads"}
 PLOTTED = ["sampling", "worst", "gathers"]
 
@@ -64,7 +71,10 @@ def main() -> None:
     inputs, isa = cases.Inputs(args.logits, args.llama), dlpack.active_isa()
     names = [name for name in args.only if SECTIONS[name][1] in [None, *dlpack.supported_isas()]]
     results = {name: run_section(name, inputs, isa) for name in names}
-    report = "\n".join(f"## {name}\n\n{table(times)}" for name, times in results.items())
+    titles = {name: f"{name}, whose goal is {goal}" for name, goal in GOALS.items()}
+    report = "\n".join(
+        f"## {titles.get(name, name)}\n\n{table(times)}" for name, times in results.items()
+    )
     (args.out / "cpu.md").write_text(report, encoding="utf-8")
     if shown := {case: row for name in PLOTTED for case, row in results.get(name, {}).items()}:
         plot(shown, f"One CPU thread, {isa}", args.out / "cpu.png")

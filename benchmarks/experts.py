@@ -1,4 +1,7 @@
-"""Times a model with 32 experts, of which a token takes 4: python -m benchmarks.experts."""
+"""Times a model with 32 experts, of which a token takes 4: python -m benchmarks.experts.
+
+The goals are a step within 1.2x of one read of its weights, and a prefill at 1.5x transformers'.
+"""
 
 from __future__ import annotations
 

@@ -47,6 +47,7 @@ def measure(folder: Path, ranks: int) -> Row:
         "Added, MB": f"{held / 1e6:,.0f}",
         "At the peak": f"{peak / 1e6:,.0f}",
         "Peak over the file's size": f"{peak / size:.2f}",
+        "Goal": {1: "1.2", 2: "0.55"}.get(ranks, ""),
         "Tokens a second": f"{1 / step:.1f}",
         "Exchanges a step": str(len(sent)),
         "Bytes that a rank sends": f"{sum(map(_bytes_of, sent)):,}",

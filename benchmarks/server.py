@@ -11,13 +11,15 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import math
+import multiprocessing
 import os
 import re
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 
@@ -128,45 +130,44 @@ def first_token(llm: LLM, port: int, args: argparse.Namespace) -> Iterator[Row]:
     yield row("Time that HTTP adds to the first token", measured, "10 ms")
 
 
+def health_delays(port: int, pipe: Connection) -> None:
+    """Asks until it is told to stop. In the clients' process it would time their turns too."""
+    delays = []
+    while not pipe.poll(0.02):
+        start = time.perf_counter()
+        status = get(port, "/health")[0]
+        delays.append(1000 * (time.perf_counter() - start) if status == 200 else math.inf)
+    pipe.send(delays)
+
+
 def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
-    statuses, numbers, ended = Counter[int](), iter(range(args.requests)), threading.Event()
+    statuses, numbers = Counter[int](), iter(range(1, args.requests + 1))
     sizes: list[float] = []
-    delays: list[float] = []
 
     async def client() -> None:
         for number in numbers:
             answer = await stream(port, prompt=new_ids(4), max_tokens=2, **GREEDY)
             statuses[answer.status] += 1
+            if statuses.total() % (args.requests // 5) == 0:
+                sizes.append(await asyncio.to_thread(resident_megabytes, port))
             if answer.status == 429 and answer.events[0]["error"]["message"]:
                 await asyncio.sleep(1)  # its Retry-After
             elif answer.status != 200 or answer.num_tokens != 2:
                 raise AssertionError(f"request {number} got {answer}")
 
-    def watch() -> None:
-        while not ended.wait(0.02):
-            start = time.perf_counter()
-            if get(port, "/health")[0] != 200:
-                raise AssertionError("the server is not healthy")
-            delays.append(1000 * (time.perf_counter() - start))
-            if statuses[200] + statuses[429] >= args.requests * (len(sizes) + 1) / 5:
-                sizes.append(resident_megabytes(port))
-
     async def run() -> None:
-        watching = asyncio.create_task(asyncio.to_thread(watch))
-        try:
-            await asyncio.gather(*(client() for _ in range(CROWD)))
-        finally:
-            ended.set()
-        await watching
+        await asyncio.gather(*(client() for _ in range(CROWD)))
 
     # The cache is reserved at once, but counts as memory only when it has been written.
     for _ in range(FILLING_ROUNDS):
         serve_clients(port, 1)
-    cores = os.sched_getaffinity(0)
+    cores, (ours, theirs) = os.sched_getaffinity(0), multiprocessing.Pipe()
     os.sched_setaffinity(0, ALL_CORES)
+    multiprocessing.Process(target=health_delays, args=(port, theirs), daemon=True).start()
     asyncio.run(run())
+    ours.send("stop")
+    delays = ours.recv()
     os.sched_setaffinity(0, cores)
-    sizes[4:] = [resident_megabytes(port)]
     work = f"{CROWD} clients at once, for {args.requests:,} requests"
     yield row(work, f"{statuses[200]:,} answered, {statuses[429]:,} refused with 429", "no other")
     yield row("Its memory after each fifth", ", ".join(f"{s:.0f}" for s in sizes) + " MB", "flat")

@@ -47,10 +47,11 @@ def _recognizer(form: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str
     test = _TESTS.get(form.__name__)
 
     def fits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if len(args) > len(names) or any(name not in keywords for name in kwargs):
+        # Most calls have no keywords, and a generator would cost them a microsecond.
+        if kwargs and any(name not in keywords for name in kwargs):
             return False
-        if len(args) == len(names):
-            return test is None or test(args)
-        return all(name in kwargs for name in names[len(args) :])
+        if len(args) >= len(names):
+            return len(args) == len(names) and (test is None or test(args))
+        return bool(kwargs) and all(name in kwargs for name in names[len(args) :])
 
     return fits
