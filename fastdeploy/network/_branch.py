@@ -17,9 +17,10 @@ from ._step import CacheKey
 CacheShapes: TypeAlias = list[tuple[list[int], str | None]]
 
 
-def table(config: TransformerConfig, rows: int, ranks: Ranks) -> Table:
+def table(config: TransformerConfig, rows: int, ranks: Ranks, *, in_float32: bool = False) -> Table:
     start = Start("normal", 0.0, config.init_method_std)
-    return Table((rows, config.hidden_size), config.params_dtype, start, ranks)
+    dtype = "float32" if in_float32 else config.params_dtype
+    return Table((rows, config.hidden_size), dtype, start, ranks, is_exact=in_float32)
 
 
 class Norm(Part):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from .._binding import Tensor
 from ..devices import Ranks
 from ..ops.gpu import moe_experts, moe_route
@@ -29,8 +27,7 @@ class MixtureOfExperts(Branch):
         self.top_k, self.renormalize = config.moe_router_topk, config.moe_renormalize
         self.activation, self.width = config.activation_func, expert_width(config)
         self.fp32_router = config.moe_router_in_fp32
-        wide = replace(config, params_dtype="float32")
-        self.router = table(wide if self.fp32_router else config, count, Ranks())
+        self.router = table(config, count, Ranks(), in_float32=self.fp32_router)
         bias = Weight((count,), "float32") if config.moe_router_enable_expert_bias else None
         self.add_weight("e_score_correction_bias", bias)
 

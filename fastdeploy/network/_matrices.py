@@ -67,9 +67,12 @@ class Linear(_Product):
 class Table(_Product):
     """A row for each token or position, shared evenly by the ranks. A head multiplies by it."""
 
-    def __init__(self, shape: tuple[int, int], dtype: str, start: Start, ranks: Ranks) -> None:
+    def __init__(
+        self, shape: tuple[int, int], dtype: str, start: Start, ranks: Ranks, is_exact: bool = False
+    ) -> None:
         rows = ranks.share_of(shape[0])
-        super().__init__(ranks, Weight(shape, dtype, start, [rows], output_axis=0))
+        weight = Weight(shape, dtype, start, [rows], output_axis=0, is_exact=is_exact)
+        super().__init__(ranks, weight)
         self.first_id = rows.start
 
     def look_up(self, ids: Tensor) -> Tensor:

@@ -220,7 +220,8 @@ def prepared(
         return matrix_of(array, device, weight.dtype)
     if weight.output_axis is None:
         return device.upload(array, weight.dtype)
-    dtype = "bfloat16" if config.cpu_bfloat16_products and not device.is_gpu else weight.dtype
+    is_rounded = config.cpu_bfloat16_products and not (device.is_gpu or weight.is_exact)
+    dtype = "bfloat16" if is_rounded else weight.dtype
     return matrix_of(array.T if weight.output_axis == 1 else array, device, dtype)
 
 

@@ -37,6 +37,7 @@ class Weight:
         output_axis: For a matrix, the axis that runs over its product's outputs. In a stack of
             matrices it is -2.
         sections: For a checkpoint that stores them apart. If None, they are of one size.
+        is_exact: A matrix that the CPU's bfloat16 products leave alone.
     """
 
     shape: tuple[int, ...]
@@ -46,6 +47,7 @@ class Weight:
     axis: int = 0
     output_axis: int | None = None
     sections: Sections | None = None
+    is_exact: bool = False
 
 
 class Part:

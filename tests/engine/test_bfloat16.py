@@ -54,6 +54,13 @@ def test_a_model_is_near_float32_and_has_the_same_bits_in_any_batch(form, kind, 
     assert 1e-4 < np.median(np.abs(np.subtract(together, scores(PROMPTS)))) < 0.05
 
 
+def test_ernies_router_is_not_rounded(form, tmp_path):
+    theirs = oracle.random_model("ernie4_5_moe", moe_num_experts=7, moe_intermediate_size=19)
+    theirs.save_pretrained(tmp_path)
+    ours = LLM(tmp_path, dtype="bfloat16").model.decoder.layers[1].moe.router.weight
+    np.testing.assert_array_equal(ours.numpy(), theirs.model.layers[1].mlp.gate.weight)
+
+
 @pytest.mark.parametrize("quantization", [None, "wint4"])
 def test_a_model_is_saved(form, quantization, tmp_path):
     oracle.random_model("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path)
