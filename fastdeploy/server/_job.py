@@ -73,7 +73,7 @@ class Job:
             self._driver.add((self._number, place), prompt, exchange.params)
         while self._unfinished or self._unread:
             if self._unread:
-                yield [self._unread.popleft() for _ in range(min(len(self._unread), _MOST_AT_ONCE))]
+                yield self._take_some()
                 if self._unread:
                     await asyncio.sleep(0)
             else:
@@ -81,6 +81,13 @@ class Job:
                 await self._has_news.wait()
         if self._error:
             raise self._error
+
+    def _take_some(self) -> list[tuple[int, StreamOutput]]:
+        """A result may hold an error, so what came before it goes out first."""
+        some = [self._unread.popleft()]
+        while self._unread and len(some) < _MOST_AT_ONCE and not self._unread[0][1].result:
+            some.append(self._unread.popleft())
+        return some
 
     def _time_token(self, choice: tuple[int, int]) -> None:
         now = time.monotonic()

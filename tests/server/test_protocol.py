@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from typing import Literal
+from unittest import mock
 
 import openai
 import pydantic
@@ -15,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 from benchmarks import http_client
 from fastdeploy import SamplingParams
 from fastdeploy.engine.prompts import Vocabulary
+from fastdeploy.server._job import Job
 from fastdeploy.server._logprobs import Speller
 from tests.server.running import CHAT, COMPLETIONS, HELLO, error_in, events_of
 
@@ -222,6 +224,31 @@ def test_a_request_that_fails_in_mid_stream_gets_an_error_event(server):
     with pytest.raises(openai.APIError, match="could not go on"):
         list(server.complete("a", stream=True))
     assert server.refusal(COMPLETIONS, body | {"stream": False})[0] == 500
+
+
+def test_text_that_arrives_together_with_its_error_is_written_first(llm):
+    engine, driver, written = llm.engine(), mock.Mock(), []
+    engine.add_request("a", SamplingParams(choices=["abc"], suppress_tokens=[67]))
+    job = Job(0, driver, mock.Mock(), lambda: None)
+
+    def run_to_the_end(*_):
+        while engine.has_unfinished_requests():
+            for item in engine.step():
+                job.receive(0, item)
+
+    def chunks(place, item):
+        if item.result:
+            raise RuntimeError(item.result.outputs.error)
+        return [item.text]
+
+    async def read():
+        async for some in job.chunks(mock.Mock(prompts=[[1]], chunks=chunks)):
+            written.extend(some)
+
+    driver.add = run_to_the_end
+    with pytest.raises(RuntimeError):
+        asyncio.run(read())
+    assert "".join(written) == "ab"
 
 
 def test_the_benchmarks_client_reads_answers_and_refusals(server, llm):
