@@ -1,7 +1,4 @@
-"""Times a model with 32 experts, of which a token takes 4: python -m benchmarks.experts.
-
-The goals are a step within 1.2x of one read of its weights, and a prefill at 1.5x transformers'.
-"""
+"""Times a model with 32 experts, of which a token takes 4: python -m benchmarks.experts."""
 
 from __future__ import annotations
 
@@ -21,6 +18,7 @@ from fastdeploy._binding import dlpack
 EXPERTS, CHOSEN = 32, 4
 SIZES = dict(hidden_size=1024, moe_intermediate_size=512, num_hidden_layers=8, vocab_size=32_000)
 SIZES |= dict(num_attention_heads=16, num_key_value_heads=4, tie_word_embeddings=True)
+# Decode's goal is a share of the rate of one read of the weights, and prefill's of transformers'.
 CASES = Case(1, 32, 1, decode_goal=1 / 1.2), Case(1, 512, 3, prefill_goal=1.5)
 
 

@@ -11,7 +11,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import math
 import multiprocessing
 import os
 import re
@@ -135,20 +134,21 @@ def health_delays(port: int, pipe: Connection) -> None:
     delays = []
     while not pipe.poll(0.02):
         start = time.perf_counter()
-        status = get(port, "/health")[0]
-        delays.append(1000 * (time.perf_counter() - start) if status == 200 else math.inf)
+        if get(port, "/health")[0] != 200:
+            raise AssertionError("the server is not healthy")
+        delays.append(1000 * (time.perf_counter() - start))
     pipe.send(delays)
 
 
 def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
-    statuses, numbers = Counter[int](), iter(range(1, args.requests + 1))
+    statuses, numbers = Counter[int](), iter(range(args.requests))
     sizes: list[float] = []
 
     async def client() -> None:
         for number in numbers:
             answer = await stream(port, prompt=new_ids(4), max_tokens=2, **GREEDY)
             statuses[answer.status] += 1
-            if statuses.total() % (args.requests // 5) == 0:
+            if statuses.total() % max(args.requests // 5, 1) == 0:
                 sizes.append(await asyncio.to_thread(resident_megabytes, port))
             if answer.status == 429 and answer.events[0]["error"]["message"]:
                 await asyncio.sleep(1)  # its Retry-After
@@ -164,6 +164,7 @@ def crowd(port: int, args: argparse.Namespace) -> Iterator[Row]:
     cores, (ours, theirs) = os.sched_getaffinity(0), multiprocessing.Pipe()
     os.sched_setaffinity(0, ALL_CORES)
     multiprocessing.Process(target=health_delays, args=(port, theirs), daemon=True).start()
+    theirs.close()  # so that a probe which has failed breaks the pipe
     asyncio.run(run())
     ours.send("stop")
     delays = ours.recv()
